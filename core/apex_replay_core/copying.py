@@ -1,39 +1,68 @@
-"""Large copies on two threads, since one core cannot use all of the memory's bandwidth."""
+"""Large copies and decodes on several threads, since one core cannot use all of the memory's speed.
 
+The threads last for one call, so there is none to stop at a fork or at the end of the program.
+"""
+
+import _thread
+import contextlib
 import os
 import threading
 from collections.abc import Callable
 
-# Below this, starting a thread would take much of what it saves.
-_SHARED_FROM_BYTES = 8 << 20
+# For less than this each, starting a thread would take much of what it saves.
+_THREAD_BYTES = 4 << 20
+# More would only wait for the memory, and take cores from the learner's other work.
+_MOST_THREADS = 4
+# With several parts for each, a thread that starts late or loses its core just takes fewer.
+_PARTS_PER_THREAD = 8
+_MIN_PART_BYTES = 3 << 19  # the kernels let go of the GIL only for work of over 1 MiB
 
 
-def in_halves(copy: Callable[[slice], None], rows: int, size_bytes: int) -> None:
-    """Calls `copy` with slices that cover the rows, perhaps at once. It should let go of the GIL.
+def is_worth_threads(size_bytes: int) -> bool:
+    return size_bytes >= 2 * _THREAD_BYTES
 
-    The thread lasts for this call, so there is none to stop at a fork or at the end of the program.
+
+def in_parts(work: Callable[[slice], None], rows: int, size_bytes: int) -> None:
+    """Calls `work` with slices that cover the rows, perhaps at once. It should let go of the GIL.
+
+    When this returns or raises, no call is under way, unless Ctrl-C has ended the wait for one.
     """
-    if size_bytes < _SHARED_FROM_BYTES or rows < 2 or _cores() < 2:
-        copy(slice(0, rows))
+    threads = min(size_bytes // _THREAD_BYTES, rows, _MOST_THREADS)
+    if threads < 2 or (threads := min(threads, _cores())) < 2:
+        work(slice(0, rows))
         return
+    count = min(threads * _PARTS_PER_THREAD, size_bytes // _MIN_PART_BYTES, rows)
+    parts = [slice(rows * n // count, rows * (n + 1) // count) for n in reversed(range(count))]
     errors: list[BaseException] = []
 
-    def copy_second_half() -> None:
-        try:
-            copy(slice(rows // 2, rows))
-        except BaseException as error:
-            errors.append(error)
+    def take_parts() -> None:
+        while True:
+            try:
+                part = parts.pop()
+            except IndexError:
+                return
+            work(part)
 
-    thread = threading.Thread(target=copy_second_half, name="apex-replay-copy", daemon=True)
+    def help_out(busy: _thread.LockType) -> None:
+        with busy:
+            try:
+                take_parts()
+            except BaseException as error:
+                errors.append(error)
+
+    locks = [threading.Lock() for _ in range(threads - 1)]
     try:
-        thread.start()
-    except RuntimeError:  # the system has no more threads, or Python is shutting down
-        copy(slice(0, rows))
-        return
-    try:
-        copy(slice(0, rows // 2))
+        for busy in locks:
+            # The system may have no more threads, or Python may be shutting down.
+            with contextlib.suppress(RuntimeError):
+                # Unlike `Thread.start`, this does not wait until the thread has a core.
+                _thread.start_new_thread(help_out, (busy,))
+        take_parts()
     finally:
-        thread.join()
+        parts.clear()
+        for busy in locks:
+            with busy:  # a thread that gets it only after this finds no part
+                pass
     if errors:
         raise errors[0]
 

@@ -203,7 +203,7 @@ class HeldRows:
 
     def _block(self, arrays: Sequence[Array]) -> Block:
         assert self._encoder is not None
-        return self._encoder._block(list[Column](arrays), len(arrays[0]))
+        return self._encoder.block(list[Column](arrays), len(arrays[0]))
 
     def _block_of_steps(self, arrays: list[Array], ends: Array) -> Block:
         """Frames compress best stream by stream, but the records must be in the order of keys."""

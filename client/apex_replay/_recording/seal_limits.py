@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from apex_replay._recording.steps import Window
+from apex_replay_core.codec.encoder import FEWEST_LARGE_IMAGES, large_image_values
 from apex_replay_core.codec.nest import Nest
 
 # With this many steps from each environment, few observations are repeated between blocks.
@@ -24,6 +25,11 @@ _MAX_SMALL_STEPS = 1 << 14
 _MAX_LARGE_STEPS = 1 << 12
 _LARGE_OBS_WAIT_S = 3.0
 _MAX_WAIT_S = 15.0
+# A seal holds up the next `add`, and a single environment with large images may be a robot's control
+# loop. So it seals about so many values at a time, which takes a few milliseconds. It still takes
+# several times its window, or the frames that two blocks share would be much of each.
+_ROBOT_SEAL_VALUES = 24 * 224 * 224 * 3
+_ROBOT_SEAL_WINDOWS = 8
 
 
 class SealLimits(NamedTuple):
@@ -47,6 +53,9 @@ def seal_limits(window: Window, envs: int, obs: Nest, carried: Iterable[Nest]) -
         wait_s = min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
     wanted = max(min(_LOG_BYTES // step_bytes, most_steps), enough_steps)
     room_steps = max(min(wanted, _MAX_LOG_BYTES // step_bytes), 1)
+    if envs == 1 and (values := large_image_values(obs.fields())):
+        fewest = max(_ROBOT_SEAL_WINDOWS * (window.length + window.before), FEWEST_LARGE_IMAGES)
+        enough_steps = min(max(_ROBOT_SEAL_VALUES // values, fewest), enough_steps)
     return SealLimits(room_steps, room_steps * step_bytes, enough_steps, wait_s)
 
 

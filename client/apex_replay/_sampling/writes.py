@@ -138,9 +138,7 @@ def calls_for(changes: Iterable[Updates | WritePart]) -> list[WriteCall]:
 
 
 def _copy(source: Array, target: Array) -> None:
-    copying.in_halves(
-        lambda rows: np.copyto(target[rows], source[rows]), len(target), target.nbytes
-    )
+    copying.in_parts(lambda rows: np.copyto(target[rows], source[rows]), len(target), target.nbytes)
 
 
 def _are_alike(one: WritePart, other: WritePart) -> bool:

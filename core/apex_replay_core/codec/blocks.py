@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay_core import limits
+from apex_replay_core import copying, limits
 from apex_replay_core.arrays import Array, Buffer, Bytes, Ints, from_bytes, typed_rows
-from apex_replay_core.codec import kernels, values
+from apex_replay_core.codec import frame_decoding, kernels, scaled_frames, values
+from apex_replay_core.codec.frame_decoding import FloatCut
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.values import ValueColumn
 from apex_replay_core.errors import InvalidInput
@@ -33,6 +34,7 @@ class Split(NamedTuple):
     rows: int = 1
     outer: int = 1
     parts: int = 1
+    scaled: bool = False  # its frames are bytes that stand for floats; see scaled_frames.py
 
 
 Splits = tuple[Split, ...]
@@ -64,7 +66,7 @@ class Block(NamedTuple):
 
     @classmethod
     def from_proto(cls, block: pb.Block) -> Block:
-        splits = tuple(Split(s.field, s.rows, s.outer, s.parts) for s in block.splits)
+        splits = tuple(Split(s.field, s.rows, s.outer, s.parts, s.scaled) for s in block.splits)
         return cls(block.count, block.records, block.pool, splits, block.positions, block.runs)
 
 
@@ -108,23 +110,36 @@ class Layout:
         # As `fields`, but for a pooled field the offset and size of its references.
         self.in_record = self.fields.copy()
         offset = self.references_at
-        for field, rows, _, parts in splits:
+        for field, rows, _, parts, _ in splits:
             self.in_record[field] = offset, REFERENCE_BYTES * rows * parts
             offset += REFERENCE_BYTES * rows * parts
-        # One row a split: rows, outer, parts, inner.
-        self.shapes: Ints = np.array(
-            [(*split[1:], _inner(schema, split)) for split in splits], np.int64
-        ).reshape(-1, 4)
+        # One row a split, for the kernels: rows, outer, parts, inner.
+        self.shapes: Ints = np.array([_shape(schema, s) for s in splits], np.int64).reshape(-1, 4)
+        self.float_cuts = [
+            FloatCut(schema.fields[s.field].dtype, s.outer, s.parts) if s.scaled else None
+            for s in splits
+        ]
+        self.has_scaled = any(self.float_cuts)
+        # An item's size once the kernels have decoded it, when scaled frames are still bytes.
+        self.decoded_bytes = schema.item_bytes + int(self.shapes.prod(axis=1).sum())
+        self.decoded_bytes -= sum(schema.field_bytes[field] for field in self.pooled)
 
 
-def _inner(schema: Schema, split: Split) -> int:
-    size = schema.field_bytes[split.field]
-    pieces = split.rows * split.outer * split.parts
-    if not size or not pieces or size % pieces:
+def _shape(schema: Schema, split: Split) -> tuple[int, int, int, int]:
+    field = schema.fields[split.field]
+    _, rows, outer, parts, scaled = split
+    if scaled and field.dtype not in scaled_frames.FLOATS:
         raise InvalidInput(
-            f"{split} does not divide the {size} bytes of {schema.fields[split.field].name}"
+            f"{split} is scaled, but {field.name} is {field}, not float16, float32 or float64"
         )
-    return size // pieces
+    size = schema.field_bytes[split.field]
+    unit = field.dtype.itemsize if scaled else 1
+    pieces = rows * outer * parts
+    if not size or not pieces or size % (pieces * unit):
+        raise InvalidInput(f"{split} does not divide the {size} bytes of {field.name}")
+    if scaled:  # whose frames the kernels do not weave
+        return rows, 1, parts, size // (rows * parts * unit) + 1
+    return rows, outer, parts, size // pieces
 
 
 @functools.lru_cache(maxsize=256)
@@ -157,6 +172,8 @@ def check(schema: Schema, *blocks: Block) -> None:
             budget = kernels.active.check_frames(
                 block.pool, block.records, layout.record_bytes, layout.values, layout.shapes, budget
             )
+            if layout.has_scaled:
+                _check_scales(layout, block)
         except ValueError as error:
             raise InvalidInput(f"a block's pool is malformed: {error}") from None
         if layout.variable:
@@ -167,8 +184,17 @@ def check(schema: Schema, *blocks: Block) -> None:
             values.check_item_bytes("an item", schema.item_bytes + int(np.sum(sizes, 0).max()))
 
 
+def _check_scales(layout: Layout, block: Block) -> None:
+    by_size: dict[int, list[Array]] = {}  # since fields share frames
+    for split, size in zip(layout.splits, layout.shapes[:, 3].tolist(), strict=True):
+        if split.scaled:
+            by_size.setdefault(size, []).append(_references(layout, block, split.field))
+    for size, references in by_size.items():
+        frame_decoding.check_scales(block.pool, np.concatenate(references, axis=1), size)
+
+
 def _references(layout: Layout, block: Block, field: int) -> Array:
-    """The references of a variable field, with a row for each item."""
+    """The references of a pooled or variable field, with a row for each item."""
     return in_records(layout, block, field).copy().view(np.uint32)
 
 
@@ -222,14 +248,23 @@ def decode(schema: Schema, block: Block, columns: Sequence[Any], rows: Ints) -> 
     try:
         kernels.active.spread(block.records, layout.record_bytes, fixed, rows)
         if layout.pooled:
-            pooled = [columns[field] for field in layout.pooled]
-            kernels.active.decode_frames(
-                block.pool, block.records, layout.record_bytes, layout.shapes, pooled, rows
-            )
+            _decode_frames(layout, block, [columns[field] for field in layout.pooled], rows)
     except ValueError as error:
         raise InvalidInput(f"a block is malformed: {error}") from None
     for field in layout.variable:
         columns[field].put(rows, [block.pool], _references(layout, block, field))
+
+
+def _decode_frames(layout: Layout, block: Block, columns: list[Array], rows: Ints) -> None:
+    if layout.has_scaled or copying.is_worth_threads(block.items * layout.schema.item_bytes):
+        frames = references_of(layout, block)[:, layout.values :].astype(np.int64)
+        frame_decoding.into_columns(
+            [block.pool], frames, layout.shapes, layout.float_cuts, columns, rows
+        )
+    else:
+        kernels.active.decode_frames(
+            block.pool, block.records, layout.record_bytes, layout.shapes, columns, rows
+        )
 
 
 def select(layout: Layout, block: Block, rows: Ints) -> Block:

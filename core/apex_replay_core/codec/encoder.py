@@ -1,7 +1,7 @@
 """Turns columns of items into blocks, deciding what stays in the records and what is pooled."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Bytes, Ints, byte_rows, interleave
 from apex_replay_core.codec import kernels
 from apex_replay_core.codec.blocks import Block, Split, layout_of
+from apex_replay_core.codec.nest import Field
 from apex_replay_core.codec.pool import Pool, image_stride
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import writable_among
@@ -25,7 +26,12 @@ _MIN_UNSHARED_BYTES = 512
 _BLOCK_BYTES = 2 << 20
 _MAX_BLOCK_BYTES = 32 << 20
 _ENOUGH_ITEMS = 128
+# Float images count as the bytes that they became in the last block, up to this factor.
+_MOST_SHRINKAGE = 4
 FEWEST_ITEMS_IN_FINAL_BLOCK = 64
+# From this size on, an image takes so long to encode that a block of fewer items is final too.
+_LARGE_IMAGE_VALUES = 1 << 16
+FEWEST_LARGE_IMAGES = 16
 # The most that the distinct values of variable fields take in a block, beside its first item's.
 _VALUE_BYTES = 4 << 20
 
@@ -102,6 +108,8 @@ class Encoder:
         few_items = min(FEWEST_ITEMS_IN_FINAL_BLOCK, _BLOCK_BYTES // schema.item_bytes)
         self._few_items = 0 if schema.variable else few_items
         self._compression = 1.0  # of the last block: its size before, over its size after
+        self._most_bytes = _MAX_BLOCK_BYTES  # more, while float images are stored as bytes
+        self._final_items = fewest_in_final_block(schema)
 
     def set_writable(self, names: Sequence[str]) -> None:
         """The table keeps its writable fields raw, so they are left as they are in the records."""
@@ -121,14 +129,14 @@ class Encoder:
         unless they have to be cut for their values. The column of a variable field is its cells.
         """
         if items <= min(self._few_items, max_items) and shards <= 1:
-            yield self._block(list(columns), items)
+            yield self.block(list(columns), items)
             return
         sources = {column.source for column in columns if isinstance(column, Pick)}
         size = sum(len(source.rows) * source.array_bytes for source in sources)
         size += sum(column.nbytes for column in columns if not isinstance(column, Pick))
         item_bytes = max(size // items, 1)
         aim = max(int(_BLOCK_BYTES * self._compression), _ENOUGH_ITEMS * item_bytes)
-        fitting = min(aim, _MAX_BLOCK_BYTES) // item_bytes
+        fitting = min(aim, self._most_bytes) // item_bytes
         fitting = min(fitting, limits.DECODED_BYTES // self.schema.item_bytes)
         count = -(-items // max(min(fitting, max_items), 1))
         count = min(count + -count % max(shards, 1), items)
@@ -137,8 +145,11 @@ class Encoder:
             start = number * smallest + min(number, larger)
             size = smallest + (number < larger)
             for rows in self._cut_by_values(columns, start, start + size):
-                block = self._block([rows_of(c, rows) for c in columns], rows.stop - rows.start)
+                block = self.block([rows_of(c, rows) for c in columns], rows.stop - rows.start)
                 self._compression = max(block.items * item_bytes / block.size_bytes, 1.0)
+                decoded_bytes = layout_of(self.schema, block.splits).decoded_bytes
+                shrinkage = min(self.schema.item_bytes / decoded_bytes, _MOST_SHRINKAGE)
+                self._most_bytes = int(_MAX_BLOCK_BYTES * shrinkage)
                 yield block
 
     def _cut_by_values(self, columns: Sequence[Column], start: int, stop: int) -> Iterator[slice]:
@@ -157,7 +168,8 @@ class Encoder:
                 seen.update(values)
         yield slice(start, stop)
 
-    def _block(self, columns: list[Column], items: int) -> Block:
+    def block(self, columns: list[Column], items: int) -> Block:
+        """One block of all these items, however large. It changes the list."""
         for group in self._groups:
             _merge_sources(columns, group)
         pooled: dict[Source, dict[int, Ints]] = {}
@@ -170,7 +182,7 @@ class Encoder:
         max_parts = self._most_frames // max(sum(arrays), 1)
         # The store merges blocks of a few steps with their neighbours, and compresses them anew.
         has_sequences = sum(arrays) > len(arrays)
-        pool = Pool(is_final=has_sequences or items >= FEWEST_ITEMS_IN_FINAL_BLOCK)
+        pool = Pool(is_final=has_sequences or items >= self._final_items)
         references: dict[Split, Array] = {}
         for source, picks in pooled.items() if max_parts else ():
             references |= self._pool(pool, source, picks, max_parts)
@@ -203,19 +215,35 @@ class Encoder:
         if key not in self._finders:
             self._finders[key] = StackFinder(source.shape, source.dtype.itemsize, max_parts)
         cut = self._finders[key].cut(data, offsets)
-        stride = image_stride(cut.frame_shape, source.dtype)
-        stacks = pool.add(
-            *cut.frames(data, offsets), cut.frame_bytes, stride, source.is_in_episodes
-        )
+        data, offsets = cut.frames(data, offsets)
+        repeat = cut.parts > 1 or (len(picks) > 1 and not source.is_in_episodes)
+        stacks = pool.add_scaled(data, offsets, cut.frame_shape, source.dtype, repeat)
+        scaled = stacks is not None
+        if stacks is None:
+            stride = image_stride(cut.frame_shape, source.dtype)
+            stacks = pool.add(data, offsets, cut.frame_bytes, stride, source.is_in_episodes)
         references = {}
         start = 0
         of_stacks = stacks.astype(np.uint32).reshape(-1, cut.parts)
         for field, index in picks.items():
             own = ranks[start : start + index.size]
             start = start + index.size
-            split = Split(field, index.shape[1], cut.outer, cut.parts)
+            split = Split(field, index.shape[1], cut.outer, cut.parts, scaled)
             references[split] = of_stacks.take(own, axis=0).reshape(len(index), -1)
         return references
+
+
+def fewest_in_final_block(schema: Schema) -> int:
+    """With fewer items, a block is worth merging with its neighbours."""
+    if large_image_values(schema.fields[group[0]] for group in fields_to_pool(schema)):
+        return FEWEST_LARGE_IMAGES
+    return FEWEST_ITEMS_IN_FINAL_BLOCK
+
+
+def large_image_values(fields: Iterable[Field]) -> int:
+    """The values in the images among these fields, or 0 if together they are not large."""
+    values = sum(math.prod(field.shape) for field in fields if len(field.shape) > 1)
+    return values if values >= _LARGE_IMAGE_VALUES else 0
 
 
 def fields_to_pool(schema: Schema) -> list[list[int]]:

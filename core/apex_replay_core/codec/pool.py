@@ -6,12 +6,13 @@ A chain is a key frame (raw, LZ4 or packed), then frames that hold only the word
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import lz4.block
 import numpy as np
 
 from apex_replay_core.arrays import Array, Bytes, Ints
-from apex_replay_core.codec import kernels, values
+from apex_replay_core.codec import kernels, scaled_frames, values
 from apex_replay_core.codec.kernels.twin import HEADER, KIND_SHIFT, LZ4, PACKED, RAW
 from apex_replay_core.codec.stacks import first_equal
 
@@ -24,6 +25,11 @@ _WORTHWHILE = 0.9
 _MIN_STRIDE = 16
 _SMALL_BYTES = 1024
 _SAMPLE_FRAMES = 128
+# In a camera's noise, LZ4 and deltas find nothing, and to try them doubles the time. So while that
+# lasts, they are tried on only a few of every so many frames.
+_NOISY_FROM_BYTES = 8 << 10
+_NOISY_TRIES = 2
+_NOISY_TRIED_EVERY = 12
 
 
 @functools.lru_cache(maxsize=64)
@@ -53,13 +59,30 @@ class Pool:
         is_worth_sampling = size < _SMALL_BYTES and len(offsets) > 4 * _SAMPLE_FRAMES
         if repeats_are_near and is_worth_sampling and _is_noise(data, offsets, size, stride):
             return self._add_raw(data, offsets, size)
-        first = first_equal(data, offsets, size)
-        is_new = first == np.arange(len(first))
-        if np.count_nonzero(is_new) == len(first):
-            return self.add_distinct(data, offsets, size, stride)
-        references = self.add_distinct(data, offsets[is_new], size, stride)
-        found: Ints = references.take((is_new.cumsum() - 1).take(first))
-        return found
+        distinct, which = _distinct(data, offsets, size)
+        references = self.add_distinct(data, distinct, size, stride)
+        return references if which is None else references.take(which)
+
+    def add_scaled(
+        self, data: Bytes, offsets: Ints, shape: tuple[int, ...], dtype: np.dtype[Any], repeat: bool
+    ) -> Ints | None:
+        """As `add`, for frames of floats. It takes them as scaled frames, or else returns None.
+
+        If many of them may `repeat`, only the distinct ones are converted.
+        """
+        size = math.prod(shape) * dtype.itemsize
+        if not (
+            scaled_frames.is_image(shape, dtype)
+            and scaled_frames.may_have_scale(data[offsets[0] :][:size].view(dtype))
+        ):
+            return None
+        offsets, which = _distinct(data, offsets, size) if repeat else (offsets, None)
+        if (frames := scaled_frames.from_floats(data, offsets, size, dtype)) is None:
+            return None
+        size = frames.shape[1]
+        stride = image_stride(shape, np.dtype(np.uint8))
+        references = self.add(frames.reshape(-1), np.arange(0, frames.size, size), size, stride)
+        return references if which is None else references.take(which)
 
     def add_distinct(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
         """As `add`, for frames that are known to differ. Neighbours should be alike."""
@@ -93,11 +116,17 @@ class Pool:
         starts, ends = np.empty((2, len(offsets)), np.int64)
         index = 0
         is_flat = False
+        noisy = 0  # the last so many frames were packed, and were their whole chains
         while index < len(offsets):
-            key = _key_frame(data[offsets[index] :][:size], stride, self._is_final, is_flat)
+            frame = data[offsets[index] :][:size]
+            is_tried = noisy % _NOISY_TRIED_EVERY < _NOISY_TRIES or size < _NOISY_FROM_BYTES
+            if is_tried:
+                key = _key_frame(frame, stride, self._is_final, is_flat)
+            else:
+                key = _framed(frame, PACKED, kernels.active.pack(frame, stride))
             is_flat = len(key) < size // 3
             most_bytes = int(_CHAIN_KEY_SIZES * len(key))
-            chain = slice(index, index + _CHAIN_FRAMES)
+            chain = slice(index, index + (_CHAIN_FRAMES if is_tried else 1))
             deltas, count = kernels.active.encode_deltas(
                 data, offsets[chain], size, len(key), most_bytes, ends[index + 1 :]
             )
@@ -105,8 +134,19 @@ class Pool:
             starts[chain] = self._size
             self._append(key + deltas)
             index += 1 + count
+            is_packed = HEADER.unpack_from(key)[0] >> KIND_SHIFT == PACKED
+            noisy = noisy + 1 if is_packed and not count else 0
         # A frame starts where the one before it ends.
         return np.concatenate([starts[:1], (starts + ends)[:-1]])
+
+
+def _distinct(data: Bytes, offsets: Ints, size: int) -> tuple[Ints, Ints | None]:
+    """The offsets of the distinct frames, and which of those each frame is, unless all differ."""
+    first = first_equal(data, offsets, size)
+    is_new = first == np.arange(len(first))
+    if np.count_nonzero(is_new) == len(first):
+        return offsets, None
+    return offsets[is_new], (is_new.cumsum() - 1).take(first)
 
 
 def _key_frame(frame: Bytes, stride: int, is_final: bool, is_flat: bool = False) -> bytes:
@@ -117,12 +157,16 @@ def _key_frame(frame: Bytes, stride: int, is_final: bool, is_flat: bool = False)
         body = lz4.block.compress(frame, store_size=False)
     if is_thorough and len(body) <= len(frame) // 2:
         # A frame is decoded hundreds of times, and longer matches decode in two thirds of the time.
-        body = lz4.block.compress(frame, "high_compression", compression=2, store_size=False)
+        body = lz4.block.compress(frame, "high_compression", compression=3, store_size=False)
     if stride and len(body) > len(frame) // 2:
         # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
         packed = kernels.active.pack(frame, stride)
         if len(packed) < len(body):
             kind, body = PACKED, packed
+    return _framed(frame, kind, body)
+
+
+def _framed(frame: Bytes, kind: int, body: bytes) -> bytes:
     if len(body) > _WORTHWHILE * len(frame):
         kind, body = RAW, frame.tobytes()
     return HEADER.pack(kind << KIND_SHIFT | len(body), len(frame), 0) + bytes(body)

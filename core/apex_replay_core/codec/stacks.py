@@ -3,6 +3,7 @@
 Any cut of an array into frames is lossless, so a wrong guess costs space, never data.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,6 +25,10 @@ _MAX_BLOCKS_BETWEEN_LOOKS = 64
 # A look takes far longer than a small block does. After the first looks, a block with fewer rows
 # than this counts only in proportion.
 _ROWS_OF_BLOCK = 64
+# To try every cut of larger arrays would take tens of milliseconds, so a sample rules most out.
+_SAMPLED_FROM_BYTES = 64 << 10
+_SAMPLED_BYTES = 24
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 class Cut(NamedTuple):
@@ -88,20 +93,29 @@ class StackFinder:
 
     def cut(self, data: Bytes, offsets: Ints) -> Cut:
         """`offsets` lead to arrays in `data`, in order of time."""
-        is_due = self._blocks >= self._next_look or self.would_learn_from(len(offsets))
-        if is_due and len(offsets) > 1:
+        if self.is_due(len(offsets)):
             self._next_look += min(self._blocks // 2 + 1, _MAX_BLOCKS_BETWEEN_LOOKS)
             self._look(data, offsets)
-        is_early = self._blocks < _MAX_BLOCKS_BETWEEN_LOOKS
-        self._blocks += 1 if is_early else min(len(offsets) / _ROWS_OF_BLOCK, 1)
+        self.count_block(len(offsets))
         return self.current
+
+    def is_due(self, rows: int) -> bool:
+        """Whether `cut` would look at so many arrays. If not, `count_block` may stand for it."""
+        return rows > 1 and (self._blocks >= self._next_look or self.would_learn_from(rows))
+
+    def count_block(self, rows: int) -> None:
+        is_early = self._blocks < _MAX_BLOCKS_BETWEEN_LOOKS
+        self._blocks += 1 if is_early else min(rows / _ROWS_OF_BLOCK, 1)
 
     def _look(self, data: Bytes, offsets: Ints) -> None:
         """A still screen is no evidence either way, so it leaves the cut as it was."""
         array_bytes = self.current.parts * self.current.frame_bytes
-        distinct = offsets[np.unique(first_equal(data, offsets, array_bytes))]
+        cuts = self._candidates
+        if array_bytes >= _SAMPLED_FROM_BYTES:
+            cuts = [cut for cut in cuts if _may_have_moved(cut, data, offsets, self._rows_for(cut))]
+        distinct = offsets[np.unique(first_equal(data, offsets, array_bytes))] if cuts else offsets
         best = _MIN_SHARE_MOVED if self.would_learn_from(len(offsets)) else self._share_to_beat
-        for cut in self._candidates:
+        for cut in cuts:
             if (share := _fraction_moved(cut, data, distinct[-self._rows_for(cut) :])) > best:
                 self.current = cut
                 best = share
@@ -124,6 +138,25 @@ def _cuts(shape: tuple[int, ...], itemsize: int, max_parts: int) -> Iterator[Cut
             if side % parts == 0 and size // parts >= _MIN_FRAME_BYTES:
                 frame_shape = (*shape[:axis], side // parts, *shape[axis + 1 :])
                 yield Cut(outer, parts, size // parts // outer, frame_shape)
+
+
+def _may_have_moved(cut: Cut, data: Bytes, offsets: Ints, rows: int) -> bool:
+    """False if, going by a few bytes of each, no frame of the last rows is in two places."""
+    samples = np.ascontiguousarray(data[offsets[-rows:, None] + _sampled_places(cut)]).reshape(-1)
+    first = first_equal(samples, np.arange(0, len(samples), _SAMPLED_BYTES), _SAMPLED_BYTES)
+    first = first.reshape(-1, cut.parts)
+    are_all_new = (first == np.arange(first.size).reshape(first.shape)).any(axis=1).all()
+    # Equal arrays are left out of a look, which then reaches further back than this sample.
+    return not are_all_new or bool((first % cut.parts != np.arange(cut.parts)).any())
+
+
+@functools.lru_cache(maxsize=256)
+def _sampled_places(cut: Cut) -> Ints:
+    """In an array: those of the same few bytes of each frame, which are spread evenly."""
+    within = (np.arange(1, _SAMPLED_BYTES + 1) * _GOLDEN_RATIO % 1 * cut.frame_bytes).astype(int)
+    outer, inner = np.divmod(within, cut.inner)
+    places: Ints = (outer * cut.parts + np.arange(cut.parts)[:, None]) * cut.inner + inner
+    return places.reshape(-1)
 
 
 def _fraction_moved(cut: Cut, data: Bytes, offsets: Ints) -> float:

@@ -313,7 +313,8 @@ def test_every_field_may_be_writable():
 
 
 def test_strided_values_and_two_threads_give_the_same_bytes(monkeypatch):
-    monkeypatch.setattr(copying, "_SHARED_FROM_BYTES", 0)
+    monkeypatch.setattr(copying, "_THREAD_BYTES", 1)
+    monkeypatch.setattr(copying, "_MIN_PART_BYTES", 1)
     steps = Steps()
     item_keys = steps.insert(9)
     steps.write(item_keys[::-1])

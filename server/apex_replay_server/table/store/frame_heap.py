@@ -162,7 +162,7 @@ class FrameHeap:
             for target, own, first in copies[part]:
                 target[own] = values[first : first + len(own)]
 
-        copying.in_halves(copy, len(copies), len(rows) * self._value_bytes)
+        copying.in_parts(copy, len(copies), len(rows) * self._value_bytes)
 
     def first_spare(self, kept_bytes: int) -> int | None:
         """The place from which the last segments could go, leaving so many bytes of free cells."""

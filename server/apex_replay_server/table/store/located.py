@@ -8,7 +8,7 @@ import numpy as np
 
 from apex_replay_core import copying, limits
 from apex_replay_core.arrays import Array, Bools, Bytes, Ints, interleave, typed_rows
-from apex_replay_core.codec import kernels
+from apex_replay_core.codec import frame_decoding, kernels
 from apex_replay_core.codec.blocks import (
     REFERENCE_BYTES,
     Block,
@@ -188,8 +188,11 @@ class Group(NamedTuple):
             return self._in_records(field)
         found = np.empty((self.items, layout.fields.item(field, 1)), np.uint8)
         frames = self.frame_places(field)
-        shapes = layout.shapes[[layout.pooled.index(field)]]
-        kernels.active.decode_places(self.segments, frames, shapes, [found], np.arange(self.items))
+        own = slice(index := layout.pooled.index(field), index + 1)
+        rows = np.arange(self.items)
+        frame_decoding.into_columns(
+            self.segments, frames, layout.shapes[own], layout.float_cuts[own], [found], rows
+        )
         return found
 
     def _in_records(self, field: int) -> Bytes:
@@ -243,7 +246,11 @@ class Group(NamedTuple):
     def decode(self, columns: Sequence[Any]) -> None:
         """Writes the items to their rows of each field's array or ValueColumn."""
         (segments, layout, places, positions) = self
-        fields = self.layout.fields
+        is_large = copying.is_worth_threads(len(places) * layout.schema.item_bytes)
+        if layout.has_scaled or (is_large and layout.splits):
+            self.assembled(_every_field(layout.schema), layout, {}).decode(columns)
+            return
+        fields = layout.fields
         if layout.variable:
             for field in layout.variable:
                 columns[field].put(self.rows, segments, self.frame_places(field))
@@ -314,13 +321,9 @@ class Windows(NamedTuple):
             columns[field].put(rows, self.segments, places)
         if self.splits:
             pooled = [columns[field] for field in layout.pooled]
-            frames = np.ascontiguousarray(frames)
-
-            def decode_frames(part: slice) -> None:
-                decode = kernels.active.decode_places
-                decode(self.segments, frames[part], layout.shapes, pooled, rows[part])
-
-            copying.in_halves(decode_frames, len(rows), len(rows) * self.schema.item_bytes)
+            frame_decoding.into_columns(
+                self.segments, frames, layout.shapes, layout.float_cuts, pooled, rows
+            )
 
     def gathered(self, records: Bytes, pool: Bytes) -> Block:
         size = self.layout.record_bytes
@@ -363,12 +366,15 @@ def _narrowed(layout: Layout, fields: tuple[int, ...]) -> _Narrowed:
     )
 
 
+def _every_field(schema: Schema) -> Selection:
+    return Selection(tuple(range(len(schema.fields))), schema, schema)
+
+
 def with_written(
     groups: Sequence[Group], written: Written, selection: Selection | None, first_position: int = 0
 ) -> list[Windows]:
     """The stored groups of some items, each with its part of their writable fields."""
-    schema = written.schema
-    selection = selection or Selection(tuple(range(len(schema.fields))), schema, schema)
+    selection = selection or _every_field(written.schema)
     found = []
     for group in groups:
         own = written.rows(group.positions - first_position) if len(group.positions) else written

@@ -6,13 +6,13 @@ once each, not once for each item that has them.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Bytes, Ints
-from apex_replay_core.codec import kernels
+from apex_replay_core.codec import frame_decoding, scaled_frames
 from apex_replay_core.codec.blocks import Block, Layout, Split, layout_of
 from apex_replay_core.codec.encoder import fields_to_pool
 from apex_replay_core.codec.pool import MIN_COMPRESSED_BYTES, Pool, image_stride
@@ -25,7 +25,6 @@ from apex_replay_server.table.store.located import Group, Located
 MAX_SPREAD_US = 60_000_000
 # Items that came as stacks are decoded whole to check their cut only if they take this little.
 _MOST_CHECKED_BYTES = 32 << 20
-_FRAMES_AT_ONCE = 1024
 _COMPARED_PAIRS = 32
 
 
@@ -43,6 +42,8 @@ class _Frames(NamedTuple):
     data: Bytes
     offsets: Ints
     of_items: Ints
+    size: int
+    are_scaled: bool = False  # they are still the bytes of float images
 
 
 class Merger:
@@ -68,22 +69,20 @@ class Merger:
         stream_counts = []
         for fields, split in self._pooled_fields(model):
             frames, cut = self._frames_of(groups, fields, split, count)
-            stride = image_stride(cut.frame_shape, schema.fields[split.field].dtype)
-            frames = _without_repeats(frames, cut.frame_bytes)
-            if cut.frame_bytes < MIN_COMPRESSED_BYTES:  # such frames form no chains
+            frames = _without_repeats(frames)
+            if frames.size < MIN_COMPRESSED_BYTES:  # such frames form no chains
                 order = np.flatnonzero(np.bincount(frames.of_items.reshape(-1)))
             else:
                 streams = _streams_of(frames.of_items, episodes)
                 stream_counts.append(int(np.count_nonzero(streams == np.arange(count))))
-                order = _chain_order(frames, cut.frame_bytes, streams)
+                order = _chain_order(frames, streams)
             in_pool = np.empty(len(frames.offsets), np.uint32)
-            in_pool[order] = pool.add_distinct(
-                frames.data, frames.offsets[order], cut.frame_bytes, stride
-            )
+            dtype = schema.fields[split.field].dtype
+            in_pool[order], scaled = _add(pool, frames, order, cut.frame_shape, dtype)
             found = in_pool[frames.of_items]
-            decoded_bytes += len(order) * cut.frame_bytes
+            decoded_bytes += len(order) * cut.frame_bytes // (dtype.itemsize if scaled else 1)
             for field, own in zip(fields, np.hsplit(found, len(fields)), strict=True):
-                references[Split(field, split.rows, cut.outer, cut.parts)] = own
+                references[Split(field, split.rows, cut.outer, cut.parts, scaled)] = own
 
         layout = layout_of(schema, tuple(sorted(references)))
         fixed = [field for field in layout.offsets if field not in schema.variable]
@@ -132,14 +131,31 @@ class Merger:
         finder = self._finders[key]
         finder.suggest(split.outer, split.parts)
         is_small = count * schema.item_bytes <= _MOST_CHECKED_BYTES
+        cut = finder.current
+        as_cut = split._replace(outer=cut.outer, parts=cut.parts)
         if split.parts > 1 and not (is_small and finder.would_learn_from(count)):
-            cut = finder.current
-            split = split._replace(outer=cut.outer, parts=cut.parts)
+            return _decode_frames(schema, groups, fields, as_cut, count), cut
+        if split.scaled and split == as_cut and not finder.is_due(count):
+            finder.count_block(count)
             return _decode_frames(schema, groups, fields, split, count), cut
         arrays = _decode_frames(schema, groups, fields, Split(split.field, split.rows), count)
         cut = finder.cut(arrays.data, arrays.offsets)
         of_items = arrays.of_items[:, :, None] * cut.parts + np.arange(cut.parts)
-        return _Frames(*cut.frames(arrays.data, arrays.offsets), of_items.reshape(count, -1)), cut
+        data, offsets = cut.frames(arrays.data, arrays.offsets)
+        return _Frames(data, offsets, of_items.reshape(count, -1), cut.frame_bytes), cut
+
+
+def _add(
+    pool: Pool, frames: _Frames, order: Ints, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> tuple[Ints, bool]:
+    """Adds these distinct frames. Gives their references, and whether they are scaled frames."""
+    offsets = frames.offsets[order]
+    if frames.are_scaled:
+        dtype = np.dtype(np.uint8)
+    elif (found := pool.add_scaled(frames.data, offsets, shape, dtype, repeat=False)) is not None:
+        return found, True
+    stride = image_stride(shape, dtype)
+    return pool.add_distinct(frames.data, offsets, frames.size, stride), frames.are_scaled
 
 
 def _has_stacks(layout: Layout) -> bool:
@@ -156,15 +172,24 @@ def _cells(schema: Schema, groups: Sequence[Group], field: int, count: int) -> A
 def _decode_frames(
     schema: Schema, groups: Sequence[Group], fields: list[int], split: Split, count: int
 ) -> _Frames:
-    """The frames that these fields would have with this split."""
+    """The frames that these fields would have with this split: scaled, only if all are so."""
     per_field = split.rows * split.parts
     size = schema.field_bytes[split.field] // per_field
+    if split.scaled and all(_has_split(group, fields, split) for group in groups):
+        size = size // schema.fields[split.field].dtype.itemsize + 1
+    else:
+        split = split._replace(scaled=False)
     of_items = np.empty((count, len(fields) * per_field), np.int64)
     tables = []
     done = 0
     for group in groups:
-        if all(split._replace(field=field) in group.layout.splits for field in fields):
+        if _has_split(group, fields, split):
             table, indices = _distinct_frames(group, fields, size)
+        elif _has_split(group, fields, split._replace(scaled=True)):
+            dtype = schema.fields[split.field].dtype
+            scaled, indices = _distinct_frames(group, fields, size // dtype.itemsize + 1)
+            table = np.empty((len(scaled), size), np.uint8)
+            scaled_frames.to_floats(scaled, table.view(dtype))
         else:
             arrays = np.stack([group.field_bytes(field) for field in fields], axis=1)
             woven = arrays.reshape(-1, split.outer, split.parts, size // split.outer)
@@ -174,35 +199,33 @@ def _decode_frames(
         tables.append(table)
         done += len(table)
     data = (np.concatenate(tables) if len(tables) > 1 else tables[0]).reshape(-1)
-    return _Frames(data, np.arange(0, len(data), size), of_items)
+    return _Frames(data, np.arange(0, len(data), size), of_items, size, split.scaled)
+
+
+def _has_split(group: Group, fields: list[int], split: Split) -> bool:
+    return all(split._replace(field=field) in group.layout.splits for field in fields)
 
 
 def _distinct_frames(group: Group, fields: list[int], size: int) -> tuple[Bytes, Ints]:
     """Decodes each stored frame of these fields once. Also gives each reference's row."""
     places = np.concatenate([group.frame_places(field) for field in fields], axis=1)
     places, indices = np.unique(places.reshape(-1), return_inverse=True)
-    table = np.empty((len(places), size), np.uint8)
-    for start in range(0, len(places), _FRAMES_AT_ONCE):
-        # As the frames of one item, so that the kernel walks each chain only once.
-        some = places[None, start : start + _FRAMES_AT_ONCE]
-        shapes = np.array([[some.size, 1, 1, size]], np.int64)
-        out = table[start : start + _FRAMES_AT_ONCE].reshape(1, -1)
-        kernels.active.decode_places(group.segments, some, shapes, [out], np.zeros(1, np.int64))
-    return table, indices
+    return frame_decoding.each_once(group.segments, places, size), indices
 
 
-def _without_repeats(frames: _Frames, size: int) -> _Frames:
+def _without_repeats(frames: _Frames) -> _Frames:
     """Makes the items refer only to the first of equal frames."""
-    return frames._replace(of_items=first_equal(frames.data, frames.offsets, size)[frames.of_items])
+    first = first_equal(frames.data, frames.offsets, frames.size)
+    return frames._replace(of_items=first[frames.of_items])
 
 
-def _chain_order(frames: _Frames, size: int, streams: Ints) -> Ints:
+def _chain_order(frames: _Frames, streams: Ints) -> Ints:
     """The distinct frames by stream, unless neighbours are more alike in order of arrival."""
     by_arrival = _in_order_of_first_use(frames.of_items)
     if (np.diff(streams) >= 0).all():
         return by_arrival
     by_stream = _in_order_of_first_use(frames.of_items[streams.argsort(kind="stable")])
-    return min(by_stream, by_arrival, key=lambda order: _changed_bytes(frames, order, size))
+    return min(by_stream, by_arrival, key=lambda order: _changed_bytes(frames, order))
 
 
 def _streams_of(of_items: Ints, episodes: Ints | None) -> Ints:
@@ -239,11 +262,12 @@ def _in_order_of_first_use(of_items: Ints) -> Ints:
     return used[np.sort(np.unique(used, return_index=True)[1])]
 
 
-def _changed_bytes(frames: _Frames, order: Ints, size: int) -> int:
+def _changed_bytes(frames: _Frames, order: Ints) -> int:
     """Between typical neighbours in this order. A mean would be swayed by one reset."""
     offsets = frames.offsets[order]
     step = max(len(order) // _COMPARED_PAIRS, 1) | 1  # odd, as the number of streams is often even
     pairs = zip(offsets[:-1:step].tolist(), offsets[1::step].tolist(), strict=True)
     data = frames.data
+    size = frames.size
     changed = [np.count_nonzero(data[a : a + size] != data[b : b + size]) for a, b in pairs]
     return int(sorted(changed)[len(changed) // 2]) if changed else 0

@@ -19,8 +19,9 @@ import numpy as np
 
 from apex_replay_core.arrays import Ints
 from apex_replay_core.codec import blocks
-from apex_replay_core.codec.blocks import NAME
-from apex_replay_core.codec.encoder import FEWEST_ITEMS_IN_FINAL_BLOCK, fields_to_pool
+from apex_replay_core.codec.blocks import ENDS, NAME, Layout
+from apex_replay_core.codec.encoder import fewest_in_final_block, fields_to_pool
+from apex_replay_core.codec.scaled_frames import is_image
 from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.episodes.run_list import RUN_BYTES
@@ -104,21 +105,30 @@ class Tail:
         sizes = [size for field, size in enumerate(schema.field_bytes) if field not in pooled]
         self._least_item_bytes = _SLOT_BYTES + sum(sizes)
         self._good_item_bytes: float | None = None  # in blocks that a merge would not improve
+        self._final_items = fewest_in_final_block(schema)
+        self._float_images = {
+            index for index, field in enumerate(schema.fields) if is_image(field.shape, field.dtype)
+        }
+        self._unscaled: list[int] = []  # those of them that the last block has as floats
 
     def append(self, new: ListedBlock) -> int:
         """As `BlockList.append`. A merge that is due comes first, so its failure loses nothing."""
         block = new.block
         size = block.size_bytes
-        decoded_bytes = max(block.items * self._schema.item_bytes, size)
+        decoded_bytes = max(block.items * new.layout.decoded_bytes, size)
         with_runs = size + RUN_BYTES * len(blocks.runs_of(block)) if block.runs else size
         is_wasteful = decoded_bytes <= _FINAL_DECODED_BYTES and self._is_wasteful(new, with_runs)
+        # One float image that has no scale would make floats of all that are merged with it.
+        unscaled = self._unscaled_images(new.layout) if self._float_images else self._unscaled
         if entries := self._short or self._new:
-            if not is_wasteful or abs(new.born_us - entries[0].first_born_us) > MAX_SPREAD_US:
+            is_far = abs(new.born_us - entries[0].first_born_us) > MAX_SPREAD_US
+            if not is_wasteful or is_far or unscaled != self._unscaled:
                 self.close()
             elif self._is_merge_due():
                 self._merge_new()
                 self._shorten_oldest()
         number = self._blocks.append(new, is_wasteful)
+        self._unscaled = unscaled
         if is_wasteful:
             held = with_runs + ROW_BYTES + _ENTRY_BYTES
             inserted = 1, block.items, with_runs
@@ -142,6 +152,9 @@ class Tail:
                 self._new_bytes -= dropped.size_bytes
                 self._new_decoded_bytes -= dropped.decoded_bytes
 
+    def _unscaled_images(self, layout: Layout) -> list[int]:
+        return [s.field for s in layout.splits if s.field in self._float_images and not s.scaled]
+
     def _is_wasteful(self, new: ListedBlock, size_bytes: int) -> bool:
         good = self._good_item_bytes
         item_bytes = _item_bytes(size_bytes, new.block.items)
@@ -157,10 +170,13 @@ class Tail:
     def _has_long_streams(self, new: ListedBlock) -> bool:
         block = new.block
         layout = new.layout
-        if block.items < FEWEST_ITEMS_IN_FINAL_BLOCK or not layout.splits:
+        if block.items < self._final_items or not layout.splits:
             return False
         if block.runs:
-            return block.items >= _LONG_RUN_STEPS * len(blocks.runs_of(block))
+            runs = blocks.runs_of(block)
+            if self._final_items < _LONG_RUN_STEPS:  # then it is enough to have a single stream
+                return bool(runs[:-1, ENDS].all()) or block.items >= self._final_items * len(runs)
+            return block.items >= _LONG_RUN_STEPS * len(runs)
         count = min(block.items, _ITEMS_LOOKED_AT)
         first = block._replace(items=count, records=block.records[: count * layout.record_bytes])
         frames = set(blocks.references_of(layout, first)[:, layout.values :].ravel().tolist())
@@ -201,7 +217,7 @@ class Tail:
             return  # it is a short block, whose next merge leaves out the items that are gone
         live = range(index.span.start, oldest.first_number + oldest.block.items)
         has_lost_many = live.start - oldest.first_number > _MOST_GONE * len(index)
-        decoded_bytes = len(live) * self._schema.item_bytes
+        decoded_bytes = len(live) * oldest.layout.decoded_bytes
         if has_lost_many and decoded_bytes <= _USES_OF_A_FRAME * _FINAL_DECODED_BYTES:
             merged = self.merger.merge(*self._located(live))
             new = ListedBlock(merged.block, merged.layout, live.start, merged.born_us)
