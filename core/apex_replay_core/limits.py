@@ -18,6 +18,8 @@ DECODED_BYTES = 2 << 30
 REMEMBERED_WRITERS = 1 << 16
 # The episodes that may still go on, of which a shard remembers so many for a table; and a client.
 OPEN_EPISODES, OPEN_EPISODES_OF_CLIENT = 1 << 18, 1 << 16
+# Of so many more, a client remembers that they have begun.
+BEGUN_EPISODES_OF_CLIENT = 1 << 19
 # The steps of a window, after its first and before it.
 WINDOW = 10_000
 # The steps that the windows of one request cover, and their size once decoded.

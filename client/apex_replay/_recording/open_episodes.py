@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from apex_replay._deadlines import log
 from apex_replay._recording.backlog import MAX_BLOCK_ITEMS
 from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.convert import shown
@@ -50,6 +51,9 @@ class OpenEpisodes:
     def __init__(self, view: TableView[Any]) -> None:
         self._view = view
         self._open: OrderedDict[Hashable, _Open] = OrderedDict()  # the longest unused first
+        # The sources that no longer fit there, so that their later steps pass for no first ones.
+        # None once they are too many, and any source may be one of them.
+        self._begun: set[Hashable] | None = set()
         self._loads: _Loads | None = None
         self._shards: Sequence[ShardView] = ()  # those that the episodes were placed on
         self._shard_count = 0  # theirs, or that of a loaded state
@@ -70,6 +74,9 @@ class OpenEpisodes:
                 found = found[runs[found[:, 0], POSITION] == found[:, 2]]
             runs[found[:, 0], :COUNT] = found[:, 1:3]
             shards[found[:, 0]] = found[:, 3]
+        if rows.positions is None and self._begun != set():
+            is_lost = [name not in self._open and self._may_have_begun(name) for name in names]
+            runs[firsts[is_lost], POSITION] = 1
         if len(self._shards) > 1:
             self._loads = self._loads or _Loads(self._view, self._shards, self._open.values())
             self._loads.assign(runs, shards, [own for own in earlier if own], lasts)
@@ -82,10 +89,10 @@ class OpenEpisodes:
                 self._open.pop(source, None)
                 if not ends:
                     self._open[source] = _Open(name, position + count, shard)
+            if self._begun:
+                self._begun.difference_update(names)
             while len(self._open) > limits.OPEN_EPISODES_OF_CLIENT:
-                forgotten = self._open.popitem(last=False)[1]
-                if self._loads:
-                    self._loads.count_open(forgotten.shard, forgotten.position, -1)
+                self._forget_longest_unused()
 
         return Placed(runs, shards, remember)
 
@@ -101,7 +108,7 @@ class OpenEpisodes:
         return found
 
     def open_among(self, sources: Iterable[Hashable]) -> set[Hashable]:
-        return self._open.keys() & sources
+        return {each for each in sources if each in self._open or self._may_have_begun(each)}
 
     def note_failure(self, rows: SourcedSteps, were_open: set[Hashable]) -> None:
         """Any of these steps may be stored, and their caller may send them again or go on.
@@ -121,6 +128,7 @@ class OpenEpisodes:
         return {
             "shards": self._shard_count,
             "open": [[source, *own] for source, own in self._open.items()],
+            "begun": None if self._begun is None else list(self._begun),
         }
 
     def load(self, state: Any) -> None:
@@ -128,13 +136,35 @@ class OpenEpisodes:
         try:
             shards = operator.index(state["shards"])
             found = OrderedDict((source, _checked(own, shards)) for source, *own in state["open"])
+            begun = None if state["begun"] is None else set(state["begun"])
         except (LookupError, TypeError, ValueError):
             raise InvalidInput(
                 f"the state's episodes are {shown(state)}, which is not as state_dict() made them"
             ) from None
         self._open = found
+        self._begun = begun
         self._shards = ()
         self._shard_count = shards
+
+    def _may_have_begun(self, source: Hashable) -> bool:
+        return self._begun is None or source in self._begun
+
+    def _forget_longest_unused(self) -> None:
+        source, own = next(iter(self._open.items()))
+        if self._begun is not None and len(self._begun) < limits.BEGUN_EPISODES_OF_CLIENT:
+            self._begun.add(source)
+        elif self._begun is not None:
+            self._begun = None
+            log.warning(
+                "this client has left over %s episodes of table %r unfinished, and can no longer "
+                "tell which steps are first ones, so Episode will draw none that it begins from "
+                "now on. Other windows are not affected. End episodes with last=True.",
+                f"{limits.OPEN_EPISODES_OF_CLIENT + limits.BEGUN_EPISODES_OF_CLIENT:,}",
+                self._view.table,
+            )
+        del self._open[source]
+        if self._loads:
+            self._loads.count_open(own.shard, own.position, -1)
 
     def _take_shards(self, shards: Sequence[ShardView]) -> None:
         """A reshard has moved the episodes' earlier steps, so each goes on at any new shard."""

@@ -180,7 +180,7 @@ class Position(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., record: _Optional[int] = ...) -> None: ...
 
 class Items(_message.Message):
-    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence", "key_order", "keys", "block_born_s", "item_born_s", "receipts")
+    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence", "key_order", "keys", "block_born_s", "item_born_s", "receipts", "are_ends_exact")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -194,6 +194,7 @@ class Items(_message.Message):
     BLOCK_BORN_S_FIELD_NUMBER: _ClassVar[int]
     ITEM_BORN_S_FIELD_NUMBER: _ClassVar[int]
     RECEIPTS_FIELD_NUMBER: _ClassVar[int]
+    ARE_ENDS_EXACT_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     cleared_key: int
     first_key: int
@@ -207,7 +208,8 @@ class Items(_message.Message):
     block_born_s: bytes
     item_born_s: bytes
     receipts: _containers.RepeatedCompositeFieldContainer[_replay_pb2.Receipt]
-    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., block_born_s: _Optional[bytes] = ..., item_born_s: _Optional[bytes] = ..., receipts: _Optional[_Iterable[_Union[_replay_pb2.Receipt, _Mapping]]] = ...) -> None: ...
+    are_ends_exact: bool
+    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., block_born_s: _Optional[bytes] = ..., item_born_s: _Optional[bytes] = ..., receipts: _Optional[_Iterable[_Union[_replay_pb2.Receipt, _Mapping]]] = ..., are_ends_exact: bool = ...) -> None: ...
 
 class Deleted(_message.Message):
     __slots__ = ("keys", "deleted", "used_up", "reservoir_seen", "reservoir_key")

@@ -230,6 +230,7 @@ def new_items(
         inserted=inserted,
         priorities=priorities.tobytes(),
         born_s=born_s,
+        are_ends_exact=schema.has_episodes,
     )
 
 

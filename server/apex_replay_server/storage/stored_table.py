@@ -17,7 +17,7 @@ from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Deleted, Head, LeaseRecord
-from apex_replay_server.storage import column_records, directory, records
+from apex_replay_server.storage import column_records, cut_episodes, directory, records
 from apex_replay_server.storage.contents import Writers
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.params import StoredParams
@@ -132,7 +132,7 @@ class StoredTable:
                         self.writers.note(receipt.id, receipt.number, items.first_key)
                     if items.first_key >= head.cleared_key:
                         self.schema = records.schema_of(items)
-                        yield in_file
+                        yield self._with_true_ends(in_file)
                 case "deleted" if not self._are_live(records.keys_of(record.deleted.keys)).any():
                     pass
                 case "leases":
@@ -142,6 +142,23 @@ class StoredTable:
                 case _:  # a clear or a deletion that the head should have told of
                     self._files.damaged(in_file.file, out_of_place(in_file.frame))
         head.next_key = max(head.next_key, self.log.next_key)
+
+    def _with_true_ends(self, in_file: FileEntry) -> FileEntry:
+        entry, file, frame = in_file
+        if not cut_episodes.may_have_cuts(entry):
+            return in_file
+        if frame.is_skimmed:
+            if not self.head.deleted:
+                return in_file
+            with self.folder.open(file) as opened:
+                whole = records.read_frame(opened, frame.offset, frame.end)
+            try:
+                entry = self._files.parse(whole, ["items"])
+            except InvalidInput as error:
+                self._files.damaged(file, str(error))
+                return in_file
+            frame = whole
+        return FileEntry(cut_episodes.with_true_ends(entry), file, frame)
 
     def later_priorities(self) -> Iterator[tuple[Ints, Floats]]:
         """Keys and priorities that replace the logged ones, and earlier ones of these.
