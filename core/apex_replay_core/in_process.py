@@ -71,6 +71,7 @@ class SealedRows(NamedTuple):
     first_key: int
     block: Block  # of the room's `stored_schema`
     writable: FieldValues
+    step_order: Ints | None  # if the block's runs are for its rows in this order, not in their own
     priorities: Floats  # NaN for a row that has none
     waited_s: float  # since they were inserted
 

@@ -1,7 +1,10 @@
 """A Local holds a Client's small inserts raw. Nothing that a user can see may depend on that."""
 
 import collections
+import itertools
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -300,3 +303,88 @@ def test_rows_keep_their_keys_if_the_system_refuses_memory_for_them(replay, monk
         with pytest.raises(MemoryError):
             client.info()
     assert client.get(keys[:1], window=ar.Sequence(4))["time"].tolist() == [[0, 1, 2, 3]]
+
+
+def dreamers_batches(seed, is_holding):
+    rng = np.random.default_rng(seed)
+    seen = []
+    with Local(capacity=400, hard_capacity=450, writable=["latent"], seed=seed) as replay:
+        client = ar.Client(replay) if is_holding else holding_nothing(ar.Client(replay))
+        window = ar.Sequence(5, whole=True)
+        learner = ar.Learner(replay, batch_size=6, window=window, fresh_first=True)
+        times = np.arange(4) * 1000
+        for _ in range(25):
+            for _ in range(rng.choice([1, 2, 30]) if seen else 20):
+                client.insert(rows_at(times), episode=[0, 1, 2, 3])
+                times += 1
+            batch = learner.sample()
+            seen.append([batch.probability, *batch.data.values()])
+            learner.write(batch.step_key, {"latent": batch.latent + 1})
+            if rng.random() < 0.3:
+                seen.append(client.delete(batch.key[:2], episodes=bool(rng.random() < 0.5)))
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_dreamers_loop_is_the_same_to_the_last_bit(seed):
+    np.testing.assert_equal(dreamers_batches(seed, True), dreamers_batches(seed, False))
+
+
+@pytest.mark.slow
+def test_threads_that_share_a_client_get_their_own_keys_while_another_draws(replay):
+    client = ar.Client(replay)
+    client.insert(rows_at([0]), episode="first")
+
+    def insert(start):
+        rows = [rows_at([time]) | {"terminated": [False]} for time in range(start, start + 300)]
+        return np.concatenate([client.insert(row, episode=start) for row in rows])
+
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            keys = {start: pool.submit(insert, start) for start in (1000, 2000, 3000)}
+            while not all(each.done() for each in keys.values()):
+                batch = client.sample(16)
+                np.testing.assert_array_equal(batch.obs, rows_at(batch.time)["obs"])
+                client.update(batch, np.ones(16))
+    finally:
+        sys.setswitchinterval(interval_s)
+    for start, own in keys.items():
+        times = list(range(start, start + 300))
+        assert client.get(own.result())["time"].tolist() == times
+        assert client.get(own.result()[:1], window=ar.Sequence(300))["time"].tolist() == [times]
+
+
+@pytest.mark.parametrize("is_room_open", [True, False])
+def test_ctrl_c_at_any_call_leaves_no_row_so_that_a_repeat_is_right(replay, is_room_open):
+    client = ar.Client(replay)
+    keys = [client.insert(rows_at([0]), episode=0)]
+    calls_left = 0
+
+    def interrupt(frame, event, _):
+        nonlocal calls_left
+        if event in ("call", "c_return") and "apex_replay" in frame.f_code.co_filename:
+            calls_left -= 1
+            if calls_left < 0:
+                raise KeyboardInterrupt
+
+    for calls in itertools.count():
+        client.info()
+        if is_room_open:
+            keys.append(client.insert(rows_at([len(keys)]) | {"terminated": [False]}, episode=0))
+        row = rows_at([len(keys)]) | {"terminated": np.array([False])}
+        calls_left = calls
+        try:
+            sys.setprofile(interrupt)
+            keys.append(client.insert(row, episode=0))
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+    assert calls > 10
+    assert client.info().size == len(keys)
+    steps = client.get(keys[0], window=ar.Sequence(len(keys)))
+    assert steps["time"].tolist() == [list(range(len(keys)))]

@@ -19,13 +19,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from apex_replay._recording.block_parts import reordered
 from apex_replay._recording.open_episodes import Placed, SourcedSteps
 from apex_replay._values.convert import finite_column
 from apex_replay._values.episode_names import episode_ends, last_rows, names_in, names_in_order
 from apex_replay._values.known_rows import KnownRows
 from apex_replay_core import keys
-from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.encoder import Column, Encoder
 from apex_replay_core.codec.schema import Schema
@@ -190,8 +189,10 @@ class HeldRows:
         stored = arrays.copy()
         for field in room.writable:
             stored[field] = np.zeros((count, *room.stored_schema.fields[field].shape), np.uint8)
+        order = None
         if self.schema.has_episodes:
-            block = self._block_of_steps(stored, episode_ends(self.schema, arrays))
+            ends = episode_ends(self.schema, arrays) | self._are_last[:count]
+            block, order = self._block_of_steps(stored, ends)
         else:
             block = self._block(stored)
         priorities = np.full(count, np.nan)
@@ -199,26 +200,26 @@ class HeldRows:
             priorities = self._given_priorities[:count]
         writable = {field: arrays[field] for field in room.writable}
         waited_s = time.monotonic() - (self._first_at + self._last_at) / 2
-        return SealedRows(room.first_key, block, writable, priorities, waited_s)
+        return SealedRows(room.first_key, block, writable, order, priorities, waited_s)
 
     def _block(self, arrays: Sequence[Array]) -> Block:
         assert self._encoder is not None
         return self._encoder.block(list[Column](arrays), len(arrays[0]))
 
-    def _block_of_steps(self, arrays: list[Array], ends: Array) -> Block:
-        """Frames compress best stream by stream, but the records must be in the order of keys."""
+    def _block_of_steps(self, arrays: list[Array], ends: Bools) -> tuple[Block, Ints | None]:
+        """Frames and runs go stream by stream, but the records must be in the order of keys."""
         count = len(ends)
-        ends |= self._are_last[:count]
         known: dict[Hashable, int] = {}
         sources = np.array([known.setdefault(name, len(known)) for name in self._names[:count]])
-        if len(known) == 1 or (sources[1:] >= sources[:-1]).all():
+        order = None
+        if len(known) > 1 and (sources[1:] < sources[:-1]).any():
+            order = sources.argsort(kind="stable")
+            sources = sources[order]
+            ends = ends[order]
+            block = self._block([array.take(order, axis=0) for array in arrays])
+            records = np.frombuffer(block.records, np.uint8).reshape(count, -1)
+            block = block._replace(records=records.take(order.argsort(), axis=0).tobytes())
+        else:
             block = self._block(arrays)
-            placed = self._place(SourcedSteps(list(known), sources, ends))
-            return block._replace(runs=placed.runs.tobytes())
-        by_stream = sources.argsort(kind="stable")
-        by_key = by_stream.argsort()
-        block = self._block([array.take(by_stream, axis=0) for array in arrays])
-        records = np.frombuffer(block.records, np.uint8).reshape(count, -1).take(by_key, axis=0)
-        placed = self._place(SourcedSteps(list(known), sources[by_stream], ends[by_stream]))
-        runs = reordered(placed, by_key).runs
-        return block._replace(records=records.tobytes(), runs=runs.tobytes())
+        placed = self._place(SourcedSteps(list(known), sources, ends))
+        return block._replace(runs=placed.runs.tobytes()), order

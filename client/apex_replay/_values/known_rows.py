@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from apex_replay._values import nests
-from apex_replay._values.convert import cast
+from apex_replay._values.convert import cast, to_array
 from apex_replay._values.episode_names import END_FLAGS, episode_ends
 from apex_replay._values.warn_once import Warn
 from apex_replay_core.arrays import Array
@@ -16,6 +16,7 @@ from apex_replay_core.codec.schema import Schema
 
 _form_of = operator.attrgetter("__class__", "dtype", "shape")
 _NAME_TYPES = {int, str}
+_NUMBER_TYPES = (bool, int, float)
 
 
 class KnownRows:
@@ -63,8 +64,11 @@ class KnownRows:
             pass
         arrays = []
         for field, leaf, (_, dtype, shape) in zip(fields, leaves, forms, strict=True):
-            array = leaf
-            if type(leaf) is not np.ndarray or leaf.dtype != dtype:
+            if type(leaf) is np.ndarray and leaf.dtype == dtype:
+                array = leaf
+            elif type(leaf) is list and leaf and type(leaf[0]) in _NUMBER_TYPES:
+                array = to_array("data", leaf)
+            else:
                 nest, found = nests.flatten(leaf, field.path, "rows")
                 if nest.kind != ARRAY or nest.variable:
                     return None

@@ -35,7 +35,7 @@ from apex_replay_server.table.evictors import Oldest
 from apex_replay_server.table.items import Incoming
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.samplers.sampler import Proportional, Uniform
-from apex_replay_server.table.store.writable import parted
+from apex_replay_server.table.store.parted import parted
 
 # Another sampler may keep state when it gives out masses, so it must be asked once for each item.
 _STATELESS_SAMPLERS = (Proportional, Uniform)
@@ -131,7 +131,7 @@ class PendingItems:
 
     def block_of(self, rows: SealedRows) -> Block:
         """For the insert of a holder's rows."""
-        return parted(rows.block, rows.writable) if rows.writable else rows.block
+        return parted(rows)
 
     def add(self, source: PendingSource, most: int = _MAX_ITEMS) -> bool:
         """Puts all of its complete items in the tree. Returns False if they have to be stored."""

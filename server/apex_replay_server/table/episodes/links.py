@@ -86,8 +86,13 @@ class Episodes:
         open_bytes = _OPEN_EPISODE_BYTES * len(self._open)
         return run_bytes * len(self._runs) + open_bytes + self._order.size_bytes
 
-    def add(self, first_number: int, runs: Ints) -> None:
-        """Takes the runs of a checked block, whose first item has this number."""
+    def add(self, first_number: int, runs: Ints, step_order: Ints | None = None) -> None:
+        """Takes the runs of a checked block, whose first item has this number.
+
+        With a `step_order`, the runs are for the block's rows in that order.
+        """
+        if step_order is not None:
+            self._order.rearrange(first_number + step_order, first_number + len(step_order))
         if self._lengthen_newest(first_number, runs[0].tolist()):
             if len(runs) == 1:
                 return

@@ -46,6 +46,7 @@ from apex_replay_server.table.store.log_view import (
     LogView,
     ReadRanges,
 )
+from apex_replay_server.table.store.parted import step_order_of
 from apex_replay_server.table.store.tail import Tail
 from apex_replay_server.table.store.writable import WritableFields
 
@@ -153,6 +154,7 @@ class Store:
         """
         index = self.index
         first = self.index.span.stop
+        step_order = step_order_of(block)
         if writable := self.writable:
             schema = writable.stored_schema
             block, new_values = writable.take_out(block)
@@ -173,7 +175,7 @@ class Store:
         if writable:
             writable.add(slots, new_values, skipped)
         if block.runs:
-            self.episodes.add(first, blocks.runs_of(block))
+            self.episodes.add(first, blocks.runs_of(block), step_order)
             if skipped:
                 self.episodes.forget_before(index.span.start)
         return slots

@@ -21,26 +21,12 @@ from apex_replay_core.codec.values import Segment, ValueColumn
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.field_columns import LargeColumn, column_for
 from apex_replay_server.table.store.located import NO_POSITIONS, Group, places_in
+from apex_replay_server.table.store.parted import PartedBlock
 from apex_replay_server.table.store.written import Written
 
 # A copy of the table goes in about so many stretches, if each then has at least this size.
 _STRETCHES = 16
 _STRETCH_BYTES = 64 << 20
-
-
-class PartedBlock(Block):
-    """A block of the `stored_schema`, from a writer in this process, with the values beside it.
-
-    That spares large values the copies into a block's records and out of them.
-    """
-
-    values: FieldValues
-
-
-def parted(block: Block, new: FieldValues) -> Block:
-    found = PartedBlock(*block)
-    found.values = new
-    return found
 
 
 class WritableFields:
@@ -109,7 +95,7 @@ class WritableFields:
         for column in self._large.values():
             column.heap.reserve(block.items)
         if isinstance(block, PartedBlock):
-            return Block(*block), block.values
+            return Block(*block), block.writable
         layout = blocks.layout_of(self.schema, block.splits)
         new = {field: _values_in(self.schema, layout, block, field) for field in self.fields}
         return _without(self.stored_schema, self.fields, layout, block), new
