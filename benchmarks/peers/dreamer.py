@@ -15,6 +15,7 @@ WINDOWS, STEPS = 16, 65
 LATENT = 10_240
 TRAINING_S = 0.1
 _EPISODE_STEPS = 500
+_ADDS_PER_BATCH = 2  # of 16 streams, which is DreamerV3's default train_ratio of 32
 
 
 class DreamerCase(Case):
@@ -46,13 +47,15 @@ class DreamerCase(Case):
         self.facts["checks_itself"] = True
         self.open()
         # Rows are timed once a buffer reuses its memory, which takes a few turnovers.
-        turnovers = 3 if self.is_adding else 1
+        turnovers = 3 if self.is_adding or self.job.case == "dreamer_loop" else 1
         for _ in range(turnovers * self.job.items // self.streams + STEPS):
             self.add(self._next_rows())
 
     def run(self, seconds: float) -> tuple[int, float]:
         """Only the buffer's own calls are timed."""
         turn = self._add_rows if self.is_adding else self._train
+        if self.job.case == "dreamer_loop":
+            turn = self._add_and_train
         ends_at, steps, took_s = time.perf_counter() + seconds, 0, 0.0
         while time.perf_counter() < ends_at:
             count, own_s = turn()
@@ -98,6 +101,10 @@ class DreamerCase(Case):
         self.add(rows)
         return self.streams, time.perf_counter() - started_at
 
+    def _add_and_train(self) -> tuple[int, float]:
+        add_s = sum(self._add_rows()[1] for _ in range(_ADDS_PER_BATCH))
+        return 1, add_s + self._train()[1]
+
     def _train(self) -> tuple[int, float]:
         started_at = time.perf_counter()
         steps, data = self.draw()
@@ -112,4 +119,4 @@ class DreamerCase(Case):
         return 1, draw_s + time.perf_counter() - started_at
 
 
-CASE_NAMES = ("row", "rows", "write_back", "write_wait")
+CASE_NAMES = ("row", "rows", "write_back", "write_wait", "dreamer_loop")

@@ -35,6 +35,7 @@ class Dreamer(dreamer.DreamerCase, Opened):
 
     def settle(self) -> None:
         self._learner.flush()
+        self.client.info()  # which stores the rows that a Local still holds raw
 
 
 class Chunks(Opened):
