@@ -262,7 +262,6 @@ def test_a_snapshot_and_a_state_have_the_held_rows(replay, tmp_path):
         {"data_dir": True},
         {"sampler": "fifo"},
         {"sampler": "rank"},
-        {"samples_per_insert": 1, "min_size": 10},
         {"max_bytes": "100MB"},
         {"evict": "reservoir"},
         {"max_uses": 2},
@@ -275,6 +274,25 @@ def test_a_table_that_could_tell_the_difference_stores_each_insert_at_once(optio
         for time in range(3):
             client.insert({"time": np.array([time])})
         assert replay._shard._shard.table("replay").table.size == 3
+
+
+def test_the_ratio_holds_the_same_insert_back():
+    def accepted_between_draws(is_holding):
+        options = {"samples_per_insert": 1.5, "min_size": 10, "ratio_tolerance": 20}
+        with Local(**options) as replay, ar.Client(replay, timeout=0.01) as client:
+            if not is_holding:
+                holding_nothing(client)
+            counts = []
+            for _ in range(3):
+                with pytest.raises(ar.ReplayTimeout):
+                    for count in range(100):
+                        assert bool(held_count(replay)) == is_holding or count != 3
+                        client.insert({"time": np.array([count])})
+                counts.append((count, client.info().inserted))
+                client.sample(11)
+        return counts
+
+    assert accepted_between_draws(True) == accepted_between_draws(False)
 
 
 def test_a_rows_age_counts_from_its_insert(replay, monkeypatch):

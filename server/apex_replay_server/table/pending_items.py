@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import keys, windows
+from apex_replay_core import keys, pace, windows
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
@@ -30,6 +30,7 @@ from apex_replay_core.in_process import (
     RowRoom,
     SealedRows,
 )
+from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table import drawing, kernels
 from apex_replay_server.table.evictors import Oldest
 from apex_replay_server.table.items import Incoming
@@ -123,6 +124,8 @@ class PendingItems:
         ):
             return
         rows = min(self._room_in_items(), most_bytes // known.item_bytes)
+        if parts.counters.ratio:
+            rows = min(rows, self._room_in_ratio())
         if rows > 0:
             fields = writable.fields if writable else ()
             stored_schema = writable.stored_schema if writable else known
@@ -287,7 +290,7 @@ class PendingItems:
         return (
             type(parts.views.of_all.sampler) in _STATELESS_SAMPLERS
             and isinstance(parts.evictor, Oldest)
-            and not (parts.followers or parts.counters.ratio or parts.store.log)
+            and not (parts.followers or parts.store.log)
         )
 
     def _is_ring(self) -> bool:
@@ -302,6 +305,20 @@ class PendingItems:
         fitting = len(index) - 1 if self._is_ring() else hard_capacity - len(index)
         return max(min(fitting, index.slot_count - len(index.span)), 0)
 
+    def _room_in_ratio(self) -> int:
+        """So many new items would not wait for the readers, less one for the sake of rounding."""
+        counters = self._parts.counters
+        settings = self._parts.options.settings
+        stats = pb.Stats(
+            inserted=self._parts.index.span.stop,
+            sampled=counters.sampled,
+            lead_offset=counters.lead_offset,
+            min_size_share=counters.min_size_share,
+        )
+        lead = pace.total_lead(settings, [stats])
+        assert lead is not None
+        return int(min((settings.ratio_tolerance - lead) / counters.ratio, 2**62)) - 1
+
     def _find_room(self) -> _Room | None:
         """None unless the table's draws go by one kernel, and need nothing but masses."""
         parts = self._parts
@@ -309,6 +326,7 @@ class PendingItems:
         if (
             kernels.IN_USE != "c"  # Ctrl-C could stop the NumPy kernels half way
             or not self._inserts_only_append()
+            or parts.counters.ratio
             or parts.views.has_bias
             or parts.views.filtered
             or len(index) < max(parts.min_size, 1)
