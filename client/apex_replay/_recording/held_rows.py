@@ -28,7 +28,6 @@ from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.encoder import Column, Encoder
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import RowRoom, SealedRows
 
 if TYPE_CHECKING:
@@ -89,7 +88,7 @@ class HeldRows:
         try:
             self._is_adding = True
             return self._add(data, priorities, episode, last)
-        except InvalidInput:
+        except Exception:  # which the values' own code may raise too; the general way says why
             return None
         finally:
             self._is_adding = False
@@ -99,10 +98,7 @@ class HeldRows:
             return None
         if (leaves := self._known.leaves(data)) is None:
             return None
-        try:
-            rows = len(leaves[0])
-        except TypeError:
-            return None
+        rows = len(leaves[0])
         now = time.monotonic()
         have_priorities = priorities is not None
         # With both kinds, a row's default priority would depend on the rows before it.

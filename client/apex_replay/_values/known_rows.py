@@ -22,8 +22,8 @@ _NUMBER_TYPES = (bool, int, float)
 class KnownRows:
     """For a schema with no variable field. Any thread may use it.
 
-    Where data differs from the schema, it gives None or raises InvalidInput, and need not say why:
-    the caller then goes the general way, which does.
+    Where data differs from the schema, it gives None or raises, and need not say why: the caller
+    then goes the general way, which does.
     """
 
     def __init__(self, schema: Schema, warn: Warn) -> None:
