@@ -3,7 +3,7 @@
 from collections import Counter
 from unittest import mock
 
-from apex_replay._remote.sampling import prefetcher
+from apex_replay._remote.sampling import demands
 from apex_replay_core import keys
 from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
 from apex_replay_core.codec.schema import Schema
@@ -251,7 +251,7 @@ class Run:
 
 def run(seed, kind=None, faults=None, run_class=Run):
     try:
-        with mock.patch.object(prefetcher, "_POLL_S", _POLL_S):
+        with mock.patch.object(demands, "_POLL_S", _POLL_S):
             return run_class(seed, kind, faults).finish()
     except Exception as error:
         error.add_note(f"in the simulation with seed {seed}")
