@@ -136,7 +136,8 @@ class Resuming:
             parts.views.view_for(windows.from_proto(pb.Window.FromString(bytes.fromhex(window))))
         for number, view in enumerate(parts.views):
             view.take_state(state_under(f"{number}/", self._arrays))
-        self._filtering.take_state(state_under("where/", self._arrays))
+        if parts.schema:  # which is stored only with items
+            self._filtering.take_state(state_under("where/", self._arrays))
 
     def _next_numbers(self, stored: Stored) -> Ints | None:
         """Those of the block's items and of the next item, if there are holes to put back."""
