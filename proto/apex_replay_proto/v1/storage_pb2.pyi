@@ -62,7 +62,7 @@ class PieceChecksums(_message.Message):
     def __init__(self, places: _Optional[_Iterable[_Union[PieceChecksums.Place, _Mapping]]] = ..., edges: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
 
 class Head(_message.Message):
-    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "used_up", "reservoir_seen", "reservoir_key", "writable_id", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "compacted_bytes", "snapshot", "has_deletions", "columns")
+    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "used_up", "reservoir_seen", "reservoir_key", "resharded_key", "writable_id", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "compacted_bytes", "snapshot", "has_deletions", "columns")
     class ColumnFiles(_message.Message):
         __slots__ = ("first", "count", "last_bytes")
         FIRST_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class Head(_message.Message):
     USED_UP_FIELD_NUMBER: _ClassVar[int]
     RESERVOIR_SEEN_FIELD_NUMBER: _ClassVar[int]
     RESERVOIR_KEY_FIELD_NUMBER: _ClassVar[int]
+    RESHARDED_KEY_FIELD_NUMBER: _ClassVar[int]
     WRITABLE_ID_FIELD_NUMBER: _ClassVar[int]
     TABLE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +122,7 @@ class Head(_message.Message):
     used_up: int
     reservoir_seen: int
     reservoir_key: int
+    resharded_key: int
     writable_id: int
     table_id: int
     start: Position
@@ -134,7 +136,7 @@ class Head(_message.Message):
     snapshot: TableCopy
     has_deletions: bool
     columns: Head.ColumnFiles
-    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., used_up: _Optional[int] = ..., reservoir_seen: _Optional[int] = ..., reservoir_key: _Optional[int] = ..., writable_id: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., compacted_bytes: _Optional[int] = ..., snapshot: _Optional[_Union[TableCopy, _Mapping]] = ..., has_deletions: bool = ..., columns: _Optional[_Union[Head.ColumnFiles, _Mapping]] = ...) -> None: ...
+    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., used_up: _Optional[int] = ..., reservoir_seen: _Optional[int] = ..., reservoir_key: _Optional[int] = ..., resharded_key: _Optional[int] = ..., writable_id: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., compacted_bytes: _Optional[int] = ..., snapshot: _Optional[_Union[TableCopy, _Mapping]] = ..., has_deletions: bool = ..., columns: _Optional[_Union[Head.ColumnFiles, _Mapping]] = ...) -> None: ...
 
 class TableCopy(_message.Message):
     __slots__ = ("item_files", "id", "table_run", "params_version")

@@ -294,7 +294,7 @@ def _first_head(sources: list[_OldPart], index: int, count: int, serial: int) ->
     """
     old = [source.head for source in sources]
     key = keys.make(serial, index)
-    head = Head(first_key=key, next_key=key, settings=old[0].settings)
+    head = Head(first_key=key, next_key=key, resharded_key=key, settings=old[0].settings)
     if old[0].HasField("chosen"):
         head.chosen.CopyFrom(old[0].chosen)
     shard = ShardPosition.of(index, count, head.settings)

@@ -37,7 +37,7 @@ from apex_replay_server.table.stored_columns import ColumnRows, with_values
 _COUNTERS = (
     *("inserted", "sampled", "deleted", "stale_updates", "refusals", "batches"),
     *("total_sample_age_s", "lead_offset", "allowance_bytes"),
-    *("used_up", "reservoir_seen", "reservoir_key"),
+    *("used_up", "reservoir_seen", "reservoir_key", "resharded_key"),
 )
 
 

@@ -67,7 +67,9 @@ def _first_arrivals(parts: Parts, items: Population, wanted: Wanted) -> tuple[In
     after = tuple(wanted.arrivals.after)
     late_ends = parts.store.episodes.late_ends
     now = (index.next_key - keys.STEP, late_ends[-1][1] if late_ends else 0, _PAST_ALL)
-    if not after or after >= now or not len(index):
+    # A reshard gives every item a higher key, so after an older mark they would all seem new.
+    is_known = bool(after) and after[0] >= parts.counters.resharded_key - keys.STEP
+    if not is_known or after >= now or not len(index):
         return _NONE, pb.Arrived(searched_to=now)
 
     finder = _Finder(parts, items, _Cut.of(wanted.window, wanted.arrivals.steps), after)

@@ -25,7 +25,7 @@ from apex_replay_server.table.table_options import clip_of
 
 _COUNTERS = (
     *("sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset"),
-    *("used_up", "reservoir_seen", "reservoir_key"),
+    *("used_up", "reservoir_seen", "reservoir_key", "resharded_key"),
 )
 _PRIORITIES_AT_ONCE = 1 << 17
 
