@@ -5,7 +5,7 @@ import json
 from ctypes.util import find_library
 from typing import Any, NamedTuple
 
-from . import dreamer
+from . import dreamer, single_rows
 from .case import LOOP_BATCH_SIZES
 
 OURS, BASELINE = "apex-replay", "reverb"
@@ -47,6 +47,7 @@ _LEAVING = {
 _CHOOSING = (*_LEAVING, "where", "epoch")
 _FILTERS = ("scattered", "sparse")
 _MILLION = {"tiny": 1_000_000}
+_SMALL = {"small": 50_000}
 _DREAMER = {"game": 20_000}
 
 
@@ -88,6 +89,10 @@ TIMED = {
     "rows": Timed("Adding a row of Dreamer's, from 16 streams", "embodied", _DREAMER, {LOCAL: 1}),
     "write_back": Timed("Dreamer's draw and its write-back", "embodied", _DREAMER, {LOCAL: 1}),
     "write_wait": Timed("The wait in those, around 100 ms of training", "embodied", _DREAMER, {}),
+    "dreamer_loop": Timed("32 rows, a draw and its write-back", "embodied", _DREAMER, {LOCAL: 1}),
+    "insert": Timed("`Client.insert` of one row", "cpprb-rows", _SMALL, {LOCAL: 3}),
+    "update": Timed("`Client.update` of 256", "cpprb-rows", _SMALL, {LOCAL: 1}),
+    "insert_loop": Timed("Insert, draw and update, by a `Client`", "cpprb-rows", _SMALL, {}),
     "chunks": Timed("256 action chunks", "numpy", {"game": 50_000, "camera": 50_000}, {LOCAL: 2}),
     **{
         case: Timed(
@@ -146,6 +151,8 @@ SYSTEMS = {
             "row",
             "rows",
             "write_back",
+            "dreamer_loop",
+            *single_rows.CASE_NAMES,
             "chunks",
             *_CHOOSING,
         ),
@@ -180,6 +187,9 @@ SYSTEMS = {
     "numpy": System("peer", "numpy_gather", ("chunks",), environment=_FOR_PEERS),
     "cpprb": System("peer", "cpprb", ("learner", "loop"), "cpprb", environment=_FOR_PEERS),
     "cpprb-packed": System("peer", "cpprb", ("loop",), "cpprb", {"packed": True}, _FOR_PEERS),
+    "cpprb-rows": System(
+        "peer", "cpprb_single_rows", single_rows.CASE_NAMES, "cpprb", environment=_FOR_PEERS
+    ),
     "sb3": System("peer", "sb3", ("robots", "hindsight"), "sb3", environment=_FOR_PEERS),
     "torchrl": System("peer", "torchrl", ("learner", "slices"), "torchrl", environment=_FOR_PEERS),
     "torchrl-uniform": System(

@@ -4,6 +4,7 @@ from . import (
     ours_choosing,
     ours_rollouts,
     ours_served,
+    ours_single_rows,
     ours_timed,
     ours_windows,
     ours_world_models,
@@ -11,3 +12,4 @@ from . import (
 
 CASES = ours_served.CASES | ours_timed.CASES | ours_windows.CASES | ours_rollouts.CASES
 CASES |= ours_world_models.CASES | ours_choosing.CASES
+CASES |= ours_single_rows.CASES
