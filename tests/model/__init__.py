@@ -1,12 +1,15 @@
 """Mixes every public operation, from a seed, and compares each result with a plain model.
 
-    rows.py              the data of an item, which all follows from one number
-    plain.py             the model: a table as a dict, with its episodes and probabilities
-    services.py          what is tested: a Local, or a service of several shards
-    world.py             one run: a service, its clients, and the model of each table
-    draws.py             checks a batch against the model
-    operations.py        one function for each thing that a user can do to items
-    table_operations.py  and to whole tables
+    rows.py                the data of an item, which all follows from a few numbers
+    plain.py               the model: a table as a dict, with its episodes and probabilities
+    arrivals.py            the model of a learner with fresh_first
+    services.py            what is tested: a Local, or a service of several shards
+    world.py               one run: a service, its clients, and the model of each table
+    ways.py                picks windows, filters, fields and sizes
+    draws.py               checks a batch against the model
+    operations.py          one function for each way in which a user can change items
+    reading_operations.py  and can read or draw them
+    table_operations.py    and can change whole tables
 
 A new feature joins with a function marked `@operation`, and its rule in plain.py.
 

@@ -4,6 +4,8 @@ The run compares the table's contents with the model's after each.
 """
 
 import itertools
+import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,6 @@ import pytest
 
 import apex_replay as ar
 from model import draws, rows
-from support import assert_same
 
 
 class Operation(NamedTuple):
@@ -22,6 +23,7 @@ class Operation(NamedTuple):
 
 
 OPERATIONS = {}
+INSERTS = ("insert_items", "insert_interleaved_steps")
 
 
 def operation(weight, when=lambda world: True, is_for_all_tables=False):
@@ -32,12 +34,24 @@ def operation(weight, when=lambda world: True, is_for_all_tables=False):
     return add
 
 
+def do_one_of(world, *names):
+    """Runs another operation in the middle of this one, if any makes sense."""
+    if names := [name for name in names if OPERATIONS[name].when(world)]:
+        world.note(f"; {(name := world.rng.choice(names))}")
+        OPERATIONS[name].run(world)
+
+
+def has_a_disk(world):
+    return world.service.has_disk
+
+
 def has_items(world):
     return bool(world.table.items)
 
 
 def takes_steps(world):
-    return not world.table.is_queue and world.table.has_steps is not False
+    table = world.table
+    return not table.is_queue and table.has_steps is not False and table.option("evict") == "oldest"
 
 
 def takes_plain_items(world):
@@ -81,33 +95,65 @@ def insert_a_step_at_a_time(world):
         _insert(world, world.new_values(len(names), end_chance=0.02), names)
 
 
-@operation(1, when=takes_steps)
+@operation(3, when=takes_steps)
+def insert_short_episodes(world):
+    """As groups are: each is ended by `last`, whatever its fields are."""
+    names = world.rng.choices(range(2, world.rng.choice([4, 12, 40])), k=world.rng.choice([6, 50]))
+    _insert(world, world.new_values(len(names)), names, last=True)
+
+
+@operation(3, when=takes_steps)
 def add_an_episode_with_a_step_actor(world):
-    values = world.new_values(world.rng.randrange(15)) + world.new_values(1, end_chance=1)
+    """Its last step may have no ending. The end then comes late, after other operations."""
+    rng, table = world.rng, world.table
+    values = world.new_values(rng.randrange(12)) + world.new_values(1, end_chance=0.4)
     td_errors = world.td_errors(len(values))
-    steps = world.new_items(values, map(world.table.priority_for, td_errors))
+    steps = world.new_items(values, map(table.priority_for, td_errors))
+    world.note(f"{len(values)} up to {values[-1]}")
     with ar.StepActor(world.service.address, table=world.name) as actor:
-        for value, td_error in zip(values, td_errors, strict=True):
-            step = world.fields(value)
-            actor.add(discount=step.pop("step_discount"), priority=td_error, **step)
-            if world.rng.random() < 0.3:
+        for step, td_error in zip(steps, td_errors, strict=True):
+            own = world.fields(step.marks)
+            actor.add(discount=own.pop("step_discount"), priority=td_error, **own)
+            if rng.random() < 0.3:
                 actor.flush()
-    for earlier, later in itertools.pairwise(steps):
-        later.follow(earlier)
-    world.store_unkeyed(steps, has_steps=True, trimmed_past="hard_capacity")
+        actor.flush()
+        for earlier, later in itertools.pairwise(steps):
+            later.follow(earlier)
+        world.store_unkeyed(steps, has_steps=True, trimmed_past="hard_capacity")
+        if steps[-1].is_last:
+            return
+        others = ["sample", "sample_with_fresh_first", "take_a_snapshot", "delete_a_few", *INSERTS]
+        for _ in range(rng.randrange(3)):
+            do_one_of(world, *others, *([] if world.service.is_local else ["kill"]))
+        if rng.random() < 0.5:
+            actor.end_episode()
+    steps[-1].is_last = True
+    if table.fresh and steps[-1].key in table.items:
+        table.fresh.note_late_end(steps[-1])
+    world.accept_trim(may_trim=world.is_past("hard_capacity"))
 
 
-def _insert(world, values, names):
-    table = world.table
-    td_errors = world.td_errors(len(values)) if world.rng.random() < 0.8 else None
+def _insert(world, values, names, last=False):
+    table, rng = world.table, world.rng
+    td_errors = world.td_errors(len(values)) if rng.random() < 0.8 else None
     items = world.new_items(values, map(table.priority_for, td_errors or [None] * len(values)))
-    world.note(f"{len(values)} from {values[0]}" + (f" of {names}" if names else ""))
-    keys = world.client.insert(world.fields(values), td_errors, episode=names)
+    if last:
+        for step in dict(zip(names, items, strict=True)).values():
+            step.is_last = True
+    elif names and rng.random() < 0.2:
+        last = [rng.random() < 0.15 for _ in items]
+        for step, is_last in zip(items, last, strict=True):
+            step.is_last |= is_last
+    world.note(f"{len(values)} from {values[0]}" + (f" of {names}, last={last}" if names else ""))
+    data = world.fields([item.marks for item in items])
+    keys = world.client.insert(data, td_errors, episode=names, last=last)
     world.store(items, keys.tolist(), has_steps=bool(names))
     table.inserted += len(items)
     for name, step in zip(names or [], items, strict=False):
         table.continue_episode(name, step)
-    world.accept_trim(may_trim=world.is_past("hard_capacity"))
+    if table.fresh:
+        table.fresh.note_steps(items)
+    world.accept_trim(may_trim=world.is_past("hard_capacity"), arriving=items)
 
 
 def _room(world):
@@ -123,8 +169,8 @@ def _room(world):
 def update(world):
     keys = _some_keys(world, world.rng.choice([1, 5, 40]))
     td_errors = world.td_errors(len(keys))
-    assert world.client.update(keys, td_errors) == len(world.table.items.keys() & keys)
-    _set_priorities(world, keys, td_errors)
+    _check_count_of_live(world, keys, world.client.update(keys, td_errors))
+    set_priorities(world, keys, td_errors)
 
 
 @operation(5, when=has_items)
@@ -141,6 +187,14 @@ def trim_and_delete_beside_the_cut(world):
     delete_keys(world, world.rng.choices(_keys_by_age(world)[:6], k=2))
 
 
+@operation(1.5, when=lambda world: has_items(world) and world.table.has_steps)
+def delete_episodes(world):
+    keys = _some_keys(world, world.rng.choice([1, 3]))
+    steps = dict.fromkeys(step for item in world.table.live(keys) for step in item.episode())
+    assert world.client.delete(keys, episodes=True) == len(steps)
+    world.table.delete(steps)
+
+
 @operation(2.5, when=has_items)
 def delete_a_stretch(world):
     """The newest items, the oldest, or some between."""
@@ -155,7 +209,7 @@ def delete_a_stretch(world):
 @operation(1.5, when=has_items)
 def expire(world):
     below = world.rng.choice([1, 1, 2, 5])
-    old = [item for item in world.table.items.values() if rows.version(item.value) < below]
+    old = world.table.choices(None, {"extras.version": (None, below - 1)})
     world.note(f"below {below}")
     assert world.client.expire("extras.version", below) == len(old)
     world.table.delete(old)
@@ -183,108 +237,98 @@ def _some_keys(world, count):
     return world.rng.choices([*world.table.items, *world.table.stale_keys[-3:]], k=count)
 
 
-def _set_priorities(world, keys, td_errors):
+def _check_count_of_live(world, keys, count):
+    """Until a reader's next request, a shard keeps the items whose last use it has given it."""
+    live = len(world.table.live(keys))
+    may_be_held = world.table.used_up and not world.service.is_local
+    assert live <= count <= (len(set(keys) - {-1}) if may_be_held else live)
+
+
+def set_priorities(world, keys, td_errors):
     for key, td_error in zip(keys, td_errors, strict=True):
         if item := world.table.items.get(key):
             item.set_priority(world.table.priority_for(td_error))
 
 
 def delete_keys(world, keys):
-    live = [item for key in sorted(set(keys)) if (item := world.table.items.get(key))]
+    live = world.table.live(keys)
     world.note(str([item.value for item in live[:8]]) + f" of {len(live)}")
     assert world.client.delete(keys) == len(live)
     world.table.delete(live)
-    if world.table.has_steps and world.table.items:  # a scan would not show a wrong link
-        window, size = ar.Sequence(2, burn_in=1), 2 * len(world.table.items)
-        draws.check_data(world, world.client.sample(size, window=window), window)
-        _accept_trim_after_a_draw(world)
+    if world.table.has_steps and (steps := world.table.in_order()):  # a scan shows no wrong link
+        window, fields = ar.Sequence(2, burn_in=1), ["action"]
+        found = world.client.get([step.key for step in steps], window=window, fields=fields)
+        draws.check_data(world, steps, found, window, fields)
 
 
-# Reads and draws
+# Writes
 
 
-@operation(1, when=has_items)
-def get(world):
-    items = world.rng.choices(list(world.table.items.values()), k=5)
-    found = world.client.get([item.key for item in items])
-    assert_same(found, world.fields([item.value for item in items]))
-    for key in world.table.stale_keys[-1:]:
-        with pytest.raises(ar.InvalidInput, match="gone"):
-            world.client.get([key])
+def can_be_written(world):
+    return has_items(world) and bool(world.writable())
 
 
-@operation(12, when=can_be_sampled)
-def sample(world):
-    if way := way_to_sample(world):
-        size, window, options = way
-        checked_draw(
-            world, lambda: world.client.sample(size, window=window, **options), window, options
-        )
+@operation(9, when=can_be_written)
+def write(world):
+    shape = world.rng.choice([(1,), (6,), (3, 4), (60,)])
+    keys = np.reshape(_some_keys(world, math.prod(shape)), shape)
+    keys[keys == world.rng.choice(keys.ravel()[1:].tolist() or [0])] = -1
+    count = world.client.write(keys, write_to_the_model(world, keys))
+    _check_count_of_live(world, keys.ravel().tolist(), count)
+    world.accept_trim(may_trim=False)
 
 
-@operation(2, when=can_be_sampled)
-def sample_and_update_with_a_learner(world):
-    if way := way_to_sample(world):
-        size, window, options = way
-        more = {"table": world.name, "batch_size": size, "prefetch": 0, "window": window}
-        with ar.Learner(world.service.address, **more, **options) as learner:
-            batch = checked_draw(world, learner.sample, window, options)
-            learner.update(batch, np.array(td_errors := world.td_errors(size)))
-        _set_priorities(world, batch.key.tolist(), td_errors)
-
-
-@operation(8, when=lambda world: world.table.is_queue and has_items(world))
-def take_from_a_queue(world):
-    oldest = world.table.in_order()[: world.rng.choice([1, 3, 10])]
-    batch = world.client.sample(len(oldest))
-    assert batch.key.tolist() == [item.key for item in oldest]
-    draws.check_data(world, batch, None)
-    world.table.remove(oldest)
-
-
-def _window(rng):
-    return rng.choice(
-        [
-            None,
-            ar.NStep(rng.randint(1, 5), gamma=0.5),
-            ar.Sequence(rng.randint(1, 5), burn_in=rng.randint(0, 3)),
-            ar.Sequence(rng.randint(1, 5), burn_in=rng.randint(0, 3)),
-            # Few shapes, so that each one's index has to follow many changes.
-            ar.Sequence(*rng.choice([(3, 0), (2, 2), (1, 1)]), whole=True),
-            ar.Sequence(*rng.choice([(3, 0), (2, 2), (1, 1)]), whole=True),
-            ar.Hindsight(draws.goal_reward, 0.5, rng.choice(["future", "final"])),
-            ar.Hindsight(draws.goal_reward, 0.5, "episode", share=1),
-        ]
+@operation(1, when=can_be_written)
+def write_what_does_not_fit(world):
+    keys = np.array(_some_keys(world, 5))
+    values, _, _ = _new_values(world, keys.shape)
+    wrong = world.rng.choice(
+        [{"action": keys}, {"rewards": keys}, {"extras.latent": keys[:, None]}]
     )
+    with pytest.raises(ar.InvalidInput):
+        world.client.write(keys, rows.flat(values) | wrong)
 
 
-def way_to_sample(world):
-    """A batch size that reaches most items, a window, and options. None if the draw would wait."""
-    table, rng = world.table, world.rng
-    window = _window(rng) if table.has_steps else None
-    if not (count := len(table.probabilities(window))):
-        return None
-    has_equal_masses = table.option("sampler") == "uniform" and not table.option("terminal_bias")
-    options = {
-        "beta": draws.BETA,
-        "normalize": rng.choice(["batch", "memory", "none"]),
-        "stratified": rng.random() < 0.8,
-        "replace": not has_equal_masses or rng.random() < 0.5,
-    }
-    world.note(f"{window} {options}")
-    size = 2 * count if options["replace"] else min(count, table.option("capacity"))
-    return size, window, options
+@operation(1, when=lambda world: can_be_written(world) and not world.may_lack_bytes())
+def write_from_two_clients_at_once(world):
+    """Each item gets one write after the other, and a reader meanwhile sees no half of either."""
+    items = world.table.in_order()
+    keys = np.array([item.key for item in items])
+    (one, *first), (other, *second) = (_new_values(world, keys.shape) for _ in range(2))
+    with ar.Client(world.service.address, table=world.name) as client, ThreadPoolExecutor() as pool:
+        calls = [pool.submit(client.write, keys, one), pool.submit(world.client.write, keys, other)]
+        meanwhile = world.client.get(keys)
+        assert [call.result() for call in calls] == [len(keys)] * 2
+    outcomes = []
+    for row, item in enumerate(items):
+        halfway = [_written(item.marks, names, marks[row]) for names, marks in (first, second)]
+        outcomes.append([_written(halfway[0], second[0], second[1][row])])
+        outcomes[-1].append(_written(halfway[1], first[0], first[1][row]))
+        item.earlier_marks |= {item.marks, *halfway}
+        world.marks_among([item.marks, *halfway, *outcomes[-1]], meanwhile, row)
+    afterwards = world.client.get(keys)
+    for row, item in enumerate(items):
+        item.marks = world.marks_among(outcomes[row], afterwards, row)
 
 
-def checked_draw(world, draw, window, options):
-    batch = draw()
-    draws.check_data(world, batch, window)
-    draws.check_law(world, batch, window, options)
-    _accept_trim_after_a_draw(world)
-    return batch
+def write_to_the_model(world, keys):
+    """Returns the values, which the caller must write to the service."""
+    values, names, marks = _new_values(world, keys.shape)
+    world.note(f"{names} of {keys.size} keys")
+    # Of repeated keys only the last counts, so a kill cannot bring back the others.
+    for key, mark in dict(zip(keys.ravel().tolist(), marks, strict=True)).items():
+        if item := world.table.items.get(key):
+            item.set_marks(_written(item.marks, names, mark))
+    return values if world.rng.random() < 0.7 else rows.flat(values)
 
 
-def _accept_trim_after_a_draw(world):
-    """A draw may be the first to tell a shard that the others have passed the hard capacity."""
-    may_trim = world.table.option("trim_every") > 0 or world.is_past("hard_capacity")
-    world.accept_trim(may_trim)
+def _new_values(world, shape):
+    """For some writable fields: the values, the names of their marks, and each row's mark."""
+    names = world.rng.sample(world.writable(), world.rng.randint(1, len(world.writable())))
+    marks = world.new_values(math.prod(shape))
+    data = world.fields(np.reshape(list(map(rows.first_marks, marks)), (*shape, -1)))
+    return rows.only(data, [rows.WRITABLE[name] for name in names]), names, marks
+
+
+def _written(marks, names, mark):
+    return marks._replace(**dict.fromkeys(names, mark))

@@ -1,4 +1,4 @@
-"""What a run tests. Each has a data directory, and can be stopped, killed and started again."""
+"""What a run tests. Those with a data directory can be stopped, killed and started again."""
 
 import contextlib
 import itertools
@@ -10,6 +10,8 @@ from support import eventually, kill_shard
 
 
 class _Service:
+    has_disk = True
+
     def __init__(self, folder, seed):
         self._paths = (folder / str(number) for number in itertools.count())
         self._seed, self.data_dir = seed, self.new_path()
@@ -35,6 +37,15 @@ class InProcess(_Service):
         """The directory, as it is between two calls, is what a kill then would have left."""
         self.data_dir = shutil.copytree(self.data_dir, self.new_path())
         self.stop()
+
+
+class InMemory(InProcess):
+    """With no data directory, a Local has quicker ways to insert and to draw."""
+
+    has_disk = False
+
+    def start(self, **options):
+        self.address = self.replay = Local(seed=self._seed, **options)
 
 
 class Sharded(_Service):

@@ -5,25 +5,37 @@ import pytest
 
 import apex_replay as ar
 import apex_replay_server
-from model import plain
+from model import plain, ways
 from model.operations import (
     can_be_sampled,
-    checked_draw,
     delete_keys,
+    has_a_disk,
     has_items,
     operation,
-    way_to_sample,
+    takes_steps,
 )
+from model.reading_operations import check_draw
 from support import assert_same
 
 # Options
 
 
 def first_options(world):
-    options = _other_limits(world) | _other_law(world) | {"trim_every": 0}
-    if world.picture_bytes and world.rng.random() < 0.5:  # older items are then only on disk
+    rng, options = world.rng, _other_limits(world) | _other_law(world) | {"trim_every": 0}
+    options["evict"] = rng.choice([None] * 5 + ["priority", "priority", "reservoir"])
+    options["max_uses"] = rng.choice([None] * 4 + [1, 2, 3])
+    options["writable"] = writable_fields(world)
+    if options.get("sampler") == "top":
+        options["terminal_bias"] = None
+    if world.shape.picture_bytes and has_a_disk(world) and rng.random() < 0.5:
+        options["evict"] = None  # older items are then only on disk
         options |= {"max_bytes": 300_000, "max_disk_bytes": world.rng.choice([10**6, 10**9])}
     return {name: value for name, value in options.items() if value is not None}
+
+
+def writable_fields(world):
+    choices = [None, ["reward", "extras"], ["reward", "extras"], ["extras.latent"]]
+    return world.rng.choice([*choices, ["reward", "extras.version"]])
 
 
 def _other_limits(world, size=0):
@@ -34,7 +46,7 @@ def _other_limits(world, size=0):
 
 def _other_law(world):
     choices = {
-        "sampler": [None, "proportional", "uniform", "rank"],
+        "sampler": [None, "proportional", "uniform", "rank", "top"],
         "alpha": [None, 0, 1, 0.8],
         "epsilon": [None, 0, 0.25],
         "priority_clip": [None, None, 1.5, 2.5],
@@ -48,7 +60,10 @@ def _other_options(world):
     rng, limits = world.rng, _other_limits(world, len(world.table.items))
     choices = [limits, limits, limits, _other_law(world), _other_law(world)]
     choices.append({"trim_every": rng.choice([0, 0, 3, None])})
-    if world.picture_bytes:
+    choices.append({"evict": rng.choice([None, None, "priority", "reservoir"])})
+    if not any(item.may_have_more_uses for item in world.table.items.values()):
+        choices.append({"max_uses": rng.choice([None, None, 1, 2, 4])})
+    if world.shape.picture_bytes:
         choices.append({"max_bytes": rng.choice([300_000, 10**6, 10**8])})
     world.note(changes := rng.choice(choices))
     return changes
@@ -63,9 +78,15 @@ def _take_options(world, changes):
 @operation(5, when=lambda world: not world.table.is_queue)
 def configure(world):
     changes = _other_options(world)
+    if not world.table.can_take(changes):
+        with pytest.raises(ar.InvalidInput):
+            world.service.replay.configure(world.name, **changes)
+        return
     world.service.replay.configure(world.name, **changes)
     _take_options(world, changes)
-    if world.rng.random() < 0.5:  # while the log is still mostly from the old options
+    if (
+        has_a_disk(world) and world.rng.random() < 0.5
+    ):  # while the log is still mostly from the old options
         world.check_table()
         world.note("and restart")
         restart(world)
@@ -80,7 +101,7 @@ def add_a_table(world):
     world.connect(name)
 
 
-@operation(0.5)
+@operation(0.5, when=has_a_disk)
 def leave_options_to_the_data_directory(world):
     world.names_options = False
 
@@ -97,12 +118,18 @@ _SMALL_THRESHOLDS = {
     "table.episodes.run_list._MIN_ROWS": 4,
     "table.episodes.run_list._SMALLEST_GROUP_ROWS": 2,
     "shard.removals.SLICE_ITEMS": 11,
+    "storage.column_files.MIN_FILE_BYTES": 2000,
+    "storage.snapshots.MIN_FILE_BYTES": 4000,
+    "storage.snapshots.MIN_KEPT_BYTES": 0,
+    "table.fresh._MOST_STEPS_AT_ONCE": 7,
+    "table.where.bucket_layout._LEVEL": 1,
+    "table.where.tested_fields._SLICE_ITEMS": 5,
     "storage.journal.SPARE_BYTES": 1000,
     "storage.state_file.MIN_REWRITE_BYTES": 500,
 }
 
 
-@operation(1, when=lambda world: world.service.is_local and not world.is_patched)
+@operation(1.5, when=lambda world: world.service.is_local and not world.is_patched)
 def lower_the_thresholds(world):
     """No user can, but a small table then does all that a large one would."""
     for name, value in _SMALL_THRESHOLDS.items():
@@ -113,16 +140,21 @@ def lower_the_thresholds(world):
 # Restarts
 
 
-@operation(1, is_for_all_tables=True)
+@operation(1, when=has_a_disk, is_for_all_tables=True)
 def restart(world):
     world.stop()
     world.start()
 
 
-@operation(1.5, when=lambda world: not world.table.is_queue, is_for_all_tables=True)
+@operation(
+    1.5, lambda world: has_a_disk(world) and not world.table.is_queue, is_for_all_tables=True
+)
 def restart_with_other_options(world):
     table, changes = world.table, _other_options(world)
+    if not table.can_take(changes):
+        return
     must_refuse = table.is_trimmed_by(changes) or table.is_clipped_by(changes)
+    must_refuse |= bool(table.used_up_by(changes))
     # It may also refuse what would cost items at the next periodic trim, or for lack of bytes.
     may_refuse = "trim_every" in changes and world.is_past("capacity")
     may_refuse |= bool(table.option("max_bytes") or "max_bytes" in changes)
@@ -143,17 +175,12 @@ def restart_with_other_options(world):
         table.take_options(changes)
 
 
-@operation(2, is_for_all_tables=True)
+@operation(2, when=has_a_disk, is_for_all_tables=True)
 def kill(world):
     world.service.kill(world.rng, world.clients.values())
     if not world.service.replay:
         world.start()
-    for table in world.each_table():
-        page = world.scan()
-        for key, priority in zip(page.key.tolist(), page.priority.tolist(), strict=True):
-            item = table.items.get(key)
-            if item and priority in map(table.clipped, item.earlier_priorities):
-                item.set_priority(priority)
+    world.accept_kill()
 
 
 @operation(1.5, is_for_all_tables=True)
@@ -167,7 +194,7 @@ def take_a_snapshot(world):
 def stop_and_resume(world):
     """A Local must then draw what it would have drawn."""
     take_a_snapshot(world)
-    way = world.service.is_local and can_be_sampled(world) and way_to_sample(world)
+    way = world.service.is_local and can_be_sampled(world) and ways.way_to_sample(world)
     if not way:
         go_back_to_the_snapshot(world)
         return
@@ -178,7 +205,7 @@ def stop_and_resume(world):
 
     expected = draw()
     go_back_to_the_snapshot(world)
-    batch = checked_draw(world, draw, window, options)
+    check_draw(world, batch := draw(), window, options)
     for name in ("data", "key", "probability", "weight"):
         assert_same(getattr(batch, name), getattr(expected, name))
 
@@ -188,7 +215,8 @@ def go_back_to_the_snapshot(world):
     """Onto any number of shards, and into a new data directory or the one in use."""
     service, (old_shards, tables) = world.service, world.snapshot
     world.stop()
-    keeps_directory = world.tables.keys() == tables.keys() and world.rng.random() < 0.3
+    may_keep_directory = has_a_disk(world) and world.tables.keys() == tables.keys()
+    keeps_directory = may_keep_directory and world.rng.random() < 0.3
     if not keeps_directory:
         service.shards, service.data_dir = world.rng.choice(service.shard_counts), None
     world.tables = {name: table.copy() for name, table in tables.items()}
@@ -214,7 +242,7 @@ def _restore(world, **options):
         _take_new_keys(world, table, may_cut_episodes=True)
 
 
-@operation(0.5, is_for_all_tables=True)
+@operation(0.8, when=has_a_disk, is_for_all_tables=True)
 def reshard(world):
     """By way of another number of shards, which a Local could not serve."""
     service, shards = world.service, world.rng.choice(world.service.shard_counts)
@@ -256,6 +284,8 @@ def _take_new_keys(world, table, may_cut_episodes):
     values = page.data["action"].tolist()
     assert sorted(values) == sorted(by_value), "other items are live"
     table.items, table.stale_keys = {}, []
+    if table.fresh:
+        table.fresh.note_reshard()
     world.store([by_value[value] for value in values], page.key.tolist(), table.has_steps)
     ages = [(item.shard, item.call) for item in table.in_order()]
     assert ages == sorted(ages), "the order of age has changed"
@@ -272,20 +302,18 @@ def _take_new_keys(world, table, may_cut_episodes):
 def export(world):
     path = world.service.new_path().with_suffix(".npz")
     assert world.client.export_to(path) == len(world.table.items)
-    items = world.table.in_order()
-    places = {item: place for place, item in enumerate(items)}
-    copies = [(item.value, item.priority, places.get(item.before)) for item in items]
-    world.exports.append((path, world.table.has_steps, copies))
+    world.exports.append((path, world.table.copy()))
 
 
 @operation(1.5, when=lambda world: world.exports and not world.table.is_queue)
 def import_(world):
-    table, (path, has_steps, copies) = world.table, world.rng.choice(world.exports)
-    if table.has_steps not in (None, has_steps):
+    table, (path, exported) = world.table, world.rng.choice(world.exports)
+    has_steps, items = exported.has_steps, exported.copy().in_order()
+    if table.has_steps not in (None, has_steps) or (has_steps and not takes_steps(world)):
         with pytest.raises(ar.InvalidInput):
             world.client.import_from(path)
         return
-    values, priorities, places_before = zip(*copies, strict=True)
+    values = [item.value for item in items]
     # The model tells imported items apart by their values, so none may be there twice.
     delete_keys(world, [item.key for item in table.items.values() if item.value in values])
     world.note(f"then {len(values)}")
@@ -301,9 +329,9 @@ def import_(world):
     else:
         assert imported == len(values)
         is_whole = True
-    items, size = world.new_items(values, map(table.clipped, priorities)), len(table.items)
-    for item, place in zip(items, places_before, strict=True):
-        if place is not None:
-            item.follow(items[place])
+    call, size = next(world.calls), len(table.items)
+    for item in items:  # an export has no counts of uses
+        item.call, item.priority = call, table.clipped(item.priority)
+        item.uses, item.may_have_more_uses = 0, False
     world.store_unkeyed(items, has_steps, trimmed_past="capacity")
     assert not is_whole or len(table.items) == size + len(items), "an import pushed items out"

@@ -26,13 +26,16 @@ def run(service, seed, count, restart_weight=1.0):
         del known[name]
     world = World(service, seed)
     world.tables[world.name] = plain.Table(options := table_operations.first_options(world))
-    if service.is_local and seed % 6 == 0:  # a queue needs a service that stays at one shard
-        world.tables["queue"] = plain.Table({"sampler": "fifo", "capacity": 40})
-    world.history.append(f"start with {options}, pictures of {world.picture_bytes} bytes")
+    if seed % 6 == 0:
+        queue = plain.Table({"sampler": "fifo", "capacity": 40})
+        writable = table_operations.writable_fields(world)
+        world.tables["queue"] = queue.with_options({"writable": writable})
+    world.history.append(f"start with {options}, and {world.shape}")
     try:
         world.start()
         for _ in range(count):
             _run_one(world, known, restart_weight)
+        world.check_table()
         world.stop()
     except BaseException as error:
         error.add_note("\n".join([f"Seed {seed}, after:", *world.history]))
@@ -54,7 +57,10 @@ def _run_one(world, known, restart_weight):
     (name,) = world.rng.choices(list(possible), weights)
     world.history.append(f"{world.name} ({len(world.table.items)} items): {name}")
     possible[name].run(world)
-    for _ in world.each_table() if possible[name].is_for_all_tables else [world.table]:
+    if possible[name].is_for_all_tables:
+        for _ in world.each_table():
+            world.check_table()
+    elif world.rng.random() < 0.7:  # a check makes a table catch up with all that it has put off
         world.check_table()
 
 
@@ -71,6 +77,12 @@ def folder(tmp_path):
 )
 def test_a_local_does_as_the_model_does(seed, folder):
     run(services.InProcess(folder, seed), seed, 150)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", seeds(6))
+def test_a_local_with_no_data_directory_does_as_the_model_does(seed, folder):
+    run(services.InMemory(folder, seed), 1000 + seed, 150)
 
 
 @pytest.mark.slow
