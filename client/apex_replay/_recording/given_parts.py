@@ -12,6 +12,7 @@ from apex_replay._values.variable import is_text_rows
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Bools
 from apex_replay_core.codec.nest import ITEM_NODES
+from apex_replay_core.dtypes import widened
 from apex_replay_core.errors import InvalidInput
 
 # The arguments that are arrays of numbers rather than nests, and the range of each.
@@ -63,7 +64,7 @@ def check_numbers(arguments: Arguments, is_kept: Bools) -> None:
         if not (name in _RANGES and isinstance(value, np.ndarray) and value.size):
             continue
         if value.dtype.kind not in "bcOSUT" and value.shape[: is_kept.ndim] == is_kept.shape:
-            _check_range(name, value, is_kept)
+            _check_range(name, widened(value), is_kept)
 
 
 def _check_range(name: str, array: Array, is_kept: Bools) -> None:

@@ -46,6 +46,9 @@ _MAX_ENDS = 1000
 _MAX_ROWS = 256  # of a step or of the log, that are looked at
 _MAX_COMPARED = 8  # first observations, from which distances are measured
 _MAX_MEASURED = 32  # recent steps, which show how much an ordinary step changes
+# A large image takes so long to compare that more of them would hold up a control loop.
+_MAX_MEASURED_LARGE = 4
+_LARGE_OBS_BYTES = 64 << 10
 _SCREEN_BYTES = 128  # or more; Atari's RAM has so many
 # The attributes that a saved state holds as they are, and those that are sets.
 _SAVED = (
@@ -79,6 +82,8 @@ class ResetCheck:
         # A same-step mode cannot be wrong unnoticed, as it needs the last observation in info,
         # or else the caller's word that there is none.
         self.is_trusted = autoreset.is_declared or autoreset.mode == "same_step"
+        is_large = log.obs.row_bytes >= _LARGE_OBS_BYTES
+        self._most_measured = _MAX_MEASURED_LARGE if is_large else _MAX_MEASURED
         self._refusal = ""
         self._ends = 0
         self._doubt = 0.0  # bits, or votes
@@ -137,11 +142,11 @@ class ResetCheck:
         if not self._autoreset.is_plain:
             return
         # A Local that is read at every step leaves no steps in the log to compare an end with.
-        if 0 < self._log.fresh < _MAX_MEASURED and self._ordinary_steps < _MAX_ROWS:
+        if 0 < self._log.fresh < self._most_measured and self._ordinary_steps < _MAX_ROWS:
             self._measure_steps(self._log.fresh)
             self._note_observations()
         elif has_ends:
-            self._measure_steps(_MAX_MEASURED)
+            self._measure_steps(self._most_measured)
 
     def check_single(
         self, obs: Any, last_next_obs: Any, goes_on: bool, next_row: Bytes, may_be_reset: bool
@@ -157,7 +162,7 @@ class ResetCheck:
         if not goes_on:
             self.is_trusted = True
             return
-        self._measure_steps(_MAX_MEASURED)
+        self._measure_steps(self._most_measured)
         before = self._before_end
         last = self._log.last_next_obs(np.zeros(1, np.int64))[0]
         self._before_end = None

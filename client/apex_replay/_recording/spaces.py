@@ -11,7 +11,8 @@ from apex_replay._values.convert import cast, to_array
 from apex_replay._values.warn_once import Warn, never_warn
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array
-from apex_replay_core.codec.nest import DTYPES, Field, Nest, Path
+from apex_replay_core.codec.nest import Field, Nest, Path
+from apex_replay_core.dtypes import DTYPES, is_float, is_narrow
 from apex_replay_core.errors import InvalidInput
 
 _OWNER = "the environment's space"
@@ -58,7 +59,7 @@ def with_dtypes_of(spaces: Spaces, root: str, nest: Nest, arrays: list[Array]) -
     """The nest of an actor's first step, with the dtypes of the spaces that describe its arrays.
 
     A caller may store something other than what its environment gives. So a field keeps its dtype
-    if it has another shape or kind of number than its space, or is a float that would be widened.
+    if it has another shape or kind of number than its space, and never grows to float64.
     """
     dtypes = {}
     for field, array in zip(nest.fields((root,)), arrays, strict=True):
@@ -71,8 +72,8 @@ def with_dtypes_of(spaces: Spaces, root: str, nest: Nest, arrays: list[Array]) -
 def _describes(box: Box, field: Field) -> bool:
     if field.variable or field.shape not in box.shapes:
         return False
-    if box.dtype.kind == "f":
-        return field.dtype.kind == "f" and box.dtype.itemsize <= field.dtype.itemsize
+    if is_float(box.dtype):
+        return is_float(field.dtype) and box.dtype != np.float64
     return box.dtype.kind in "iub" and field.dtype.kind in "iub"
 
 
@@ -150,7 +151,11 @@ class Casts:
 def _quick_cast(value: Any, dtype: np.dtype[Any]) -> Array:
     """Leaves the array as it is unless `cast` would give the same."""
     array = to_array("", value)
-    if array.dtype == dtype or array.dtype.kind not in ("f" if dtype.kind == "f" else "iub"):
+    if array.dtype == dtype:
         return array
-    result = array.astype(dtype)
-    return result if dtype.kind == "f" or (result == array).all() else array
+    if dtype.kind == "f" and is_float(array.dtype) and not is_narrow(dtype):
+        return array.astype(dtype)
+    if dtype.kind in "iub" and array.dtype.kind in "iub":
+        result = array.astype(dtype)
+        return result if (result == array).all() else array
+    return array
