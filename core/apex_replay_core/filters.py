@@ -125,7 +125,8 @@ def _condition(name: str, value: object) -> Condition:
     high = None if value[1] is None else _number(name, value[1])
     if low is not None and high is not None and low > high:
         raise InvalidInput(
-            f"where[{name!r:.100}] is ({low}, {high}), in which no value lies; give the low end first"
+            f"where[{name!r:.100}] is ({low}, {high}), in which no value lies; give the low end "
+            "first"
         )
     return Condition(name, low, high)
 

@@ -118,6 +118,12 @@ class Supply:
         """The most that one round should take."""
         return max(int(_SMALL_PART * self._drawable_items(memory, spec)) // spec.batch_size, 1)
 
+    def is_drained_fast(self, memory: Memory, spec: "Spec") -> bool:
+        """Whether one batch may use up so many items that the shards' shares change within it."""
+        are_all_limited = all(table.view.settings.max_uses for table in memory.tables)
+        small_part = _SMALL_PART * self._drawable_items(memory, spec)
+        return are_all_limited and memory.most_rows(spec) > small_part
+
     def shortage(self, memory: Memory, spec: "Spec") -> str:
         """What this memory must do before it can give its part of a batch; or "" if it can now."""
         views = [table.view for table in memory.tables]

@@ -31,6 +31,8 @@ class _Picked(NamedTuple):
 def check(parts: Parts, wanted: Wanted) -> None:
     if wanted.reader and wanted.reader.holds_uses:
         use_leases.check(wanted.reader)
+    if _offers_repeats(parts, wanted) and len(wanted.counts) > 1:
+        raise InvalidInput("under max_uses, an offer that is not distinct is of one batch at most")
     has_steps = parts.schema is not None and parts.schema.has_episodes
     if has_steps and any(wanted.counts) and not isinstance(wanted.window, windows.Episode):
         raise InvalidInput(
@@ -70,6 +72,12 @@ def draw(parts: Parts, find_items: FindItems, wanted: Wanted) -> Found | None:
     return found
 
 
+def _offers_repeats(parts: Parts, wanted: Wanted) -> bool:
+    assert parts.uses is not None
+    may_repeat = parts.uses.limit > 1 and not parts.views.of_all.sampler.is_ordered
+    return wanted.wants_offer and may_repeat and not wanted.distinct
+
+
 class _Picking:
     """Owns the items that one request has taken so far."""
 
@@ -84,11 +92,14 @@ class _Picking:
         self._has_mass = items.mass > 0
         self._scale = items.reported_mass / items.mass if self._has_mass else 1.0
         self._picked: list[_Picked] = []
+        self._first_masses: tuple[Ints, Floats] | None = None  # by rising slot
 
     def pick_all(self) -> bool:
         """Returns False if too few items or uses are left."""
         wanted = self._wanted
         counts = wanted.counts
+        if _offers_repeats(self._parts, wanted):
+            return self._offer_with_replacement()
         if not (wanted.distinct or wanted.wants_offer or self._items.sampler.is_ordered):
             return self._pick_with_replacement()
         if self._uses.limit == 1 and not wanted.wants_offer:
@@ -115,14 +126,44 @@ class _Picking:
             wanted = wanted._replace(counts=[missing], fresh=None)
         return True
 
+    def _offer_with_replacement(self) -> bool:
+        """As many draws as there are uses for, each with the time at which a race would give it.
+
+        See population.py. Here an item arrives again and again, until it is spent.
+        """
+        wanted = self._wanted._replace(wants_offer=False, independent=True)
+        (count,) = wanted.counts
+        fresh_count = len(wanted.fresh[0]) if wanted.fresh else 0
+        taken = self._pick(wanted._replace(counts=[fresh_count])) if wanted.fresh else 0
+        if taken is None:
+            return False
+        while taken < count:
+            if not (more := self._pick(wanted._replace(counts=[count - taken], fresh=None))):
+                break
+            taken += more
+        self._uses.hide_spent()
+        left = self._find_items()
+        _, masses, uses = self.joined()
+        mass_left = left.mass * self._scale
+        if not self._has_mass:  # so all items are equally likely
+            masses = np.ones(taken)
+            mass_left = left.size
+        # Added up from the end, since a subtraction would lose small masses beside large ones.
+        rates = mass_left + (masses * (uses == self._uses.limit))[::-1].cumsum()[::-1]
+        with np.errstate(over="ignore"):
+            waits = self._parts.rng.standard_exponential(taken - fresh_count) / rates[fresh_count:]
+        self.offer = pb.Offer(counts=[len(waits)], turns=waits.cumsum().tobytes())
+        return True
+
     def _pick(self, wanted: Wanted) -> int | None:
         """Takes what a draw from the items that are left gives. Returns how many had a use left."""
         if self._picked:
+            self._keep_first_masses()
             self._uses.hide_spent()
             self._items = self._find_items()
         items = self._items
         if self._has_mass and not items.mass:  # the rest would have a probability of 0
-            if self.offer is None:
+            if not wanted.wants_offer:
                 return None
             wanted = wanted._replace(counts=[0])
         if (chosen := drawing.choose(self._parts, items, wanted)) is None:
@@ -136,5 +177,19 @@ class _Picking:
         if np.count_nonzero(uses) < len(uses):
             slots = slots[uses > 0]
             uses = uses[uses > 0]
-        self._picked.append(_Picked(slots, items.view.tree.masses(slots) * self._scale, uses))
+        self._picked.append(_Picked(slots, self._masses(slots) * self._scale, uses))
         return len(slots)
+
+    def _keep_first_masses(self) -> None:
+        """A filter ranks anew once items are hidden, but a probability is that of a first draw."""
+        items = self._items
+        is_ranked_anew = self._wanted.where and not items.sampler.has_independent_masses
+        if is_ranked_anew and self._first_masses is None:
+            slots = np.sort(items.members())
+            self._first_masses = slots, items.view.tree.masses(slots)
+
+    def _masses(self, slots: Ints) -> Floats:
+        if self._first_masses is None:
+            return self._items.view.tree.masses(slots)
+        all_slots, masses = self._first_masses
+        return masses[all_slots.searchsorted(slots)]

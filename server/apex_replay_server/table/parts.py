@@ -214,6 +214,8 @@ class Parts:
         """A hidden item stays live, but no view counts or draws it. `slots` are distinct."""
         for view in self._each_view() if len(slots) else ():
             view.set_hidden(slots, are_hidden)
+        if len(slots) and not are_hidden:
+            self.maintain()  # or they would keep the ranks that were estimated for them
 
     def evict(self, count: int, will_refill: bool = False) -> None:
         """Removes the items that the evictor names. There must be so many."""

@@ -328,3 +328,25 @@ def test_the_disk_stays_level_through_20_turnovers_and_a_kill_brings_back_no_vic
         sizes.append(shard.journal.size_bytes)
     assert list(shard.items())[:12] == [*range(12)]
     assert max(sizes[20:]) < 1.2 * max(sizes[:20])
+
+
+@pytest.mark.slow
+def test_merged_offers_with_replacement_are_one_draw_after_another():
+    """Of two shards, one has an item of mass 4, and the other those of mass 2 and 3."""
+    masses = np.array([4.0, 2, 3])
+    shards = [Driver(alpha=1, epsilon=0, max_uses=2) for _ in range(2)]
+    shards[0].insert(np.array([0]), masses[:1])
+    shards[1].insert(np.array([1, 2]), masses[1:])
+    shards[1].table._parts.rng.random(10**5)  # so that their random numbers differ
+    gives_all_back = pb.Reader(id=1, holds_uses=True)
+    counts = np.zeros((3, 3, 3))
+    for _ in range(600):
+        offers = [real.draw(3, wants_offer=True, reader=gives_all_back) for real in shards]
+        ids = np.concatenate([real.ids(own) for real, own in zip(shards, offers, strict=True)])
+        turns = np.frombuffer(b"".join(own.offer.turns for own in offers))
+        counts[tuple(ids[turns.argsort()[:3]])] += 1
+    chances = np.zeros((3, 3, 3))
+    for first, second, third in np.ndindex(3, 3, 3):
+        left = masses * ((np.arange(3) != first) | (first != second))
+        chances[first, second, third] = masses[first] * masses[second] * left[third] / left.sum()
+    assert_distribution(counts.reshape(-1), chances.reshape(-1) / 81)
