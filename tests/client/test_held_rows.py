@@ -277,22 +277,25 @@ def test_a_table_that_could_tell_the_difference_stores_each_insert_at_once(optio
 
 
 def test_the_ratio_holds_the_same_insert_back():
-    def accepted_between_draws(is_holding):
+    def inserted_at_each_wait(is_holding):
         options = {"samples_per_insert": 1.5, "min_size": 10, "ratio_tolerance": 20}
+        counts = []
+        most_held = 0
         with Local(**options) as replay, ar.Client(replay, timeout=0.01) as client:
             if not is_holding:
                 holding_nothing(client)
-            counts = []
-            for _ in range(3):
-                with pytest.raises(ar.ReplayTimeout):
-                    for count in range(100):
-                        assert bool(held_count(replay)) == is_holding or count != 3
-                        client.insert({"time": np.array([count])})
-                counts.append((count, client.info().inserted))
-                client.sample(11)
+            for time in range(45):
+                try:
+                    client.insert({"time": np.array([time])})
+                except ar.ReplayTimeout:
+                    counts.append(client.info().inserted)
+                    client.sample(12)
+                most_held = max(most_held, held_count(replay))
+        assert bool(most_held) == is_holding
         return counts
 
-    assert accepted_between_draws(True) == accepted_between_draws(False)
+    # The lead is 1.5 * (inserted - 10) - sampled, and may reach 20.
+    assert inserted_at_each_wait(True) == inserted_at_each_wait(False) == [23, 31, 39]
 
 
 def test_a_rows_age_counts_from_its_insert(replay, monkeypatch):
@@ -406,3 +409,14 @@ def test_ctrl_c_at_any_call_leaves_no_row_so_that_a_repeat_is_right(replay, is_r
     assert client.info().size == len(keys)
     steps = client.get(keys[0], window=ar.Sequence(len(keys)))
     assert steps["time"].tolist() == [list(range(len(keys)))]
+
+
+def test_the_first_pass_of_an_import_of_small_files_stores_nothing(tmp_path):
+    paths = [tmp_path / f"{time}.npz" for time in range(1, 5)]
+    for time, path in enumerate(paths, 1):
+        np.savez(path, time=[time])
+    with Local() as replay, ar.Client(replay) as client:
+        client.insert({"time": [0]})
+        assert client.import_from(paths) == 4
+        (items,) = client.scan()
+        assert items.data["time"].tolist() == [0, 1, 2, 3, 4]

@@ -98,12 +98,8 @@ class Inserter:
             check_not_hidden(nest.names)
         if steps is None:
             parts = self._items(encoder, arrays)
-            found = self._send(encoder.schema, parts, given, are_final, deadline)
-        else:
-            found = self._send_steps(encoder, arrays, steps, given, are_final, deadline)
-        if not (held and held.schema is encoder.schema):
-            self._held = HeldRows.of(encoder.schema, self._backend, self._place)
-        return found
+            return self._send(encoder.schema, parts, given, are_final, deadline)
+        return self._send_steps(encoder, arrays, steps, given, are_final, deadline)
 
     def state(self) -> dict[str, Any]:
         """The open episodes, as plain values."""
@@ -220,6 +216,9 @@ class Inserter:
         except BaseException:
             writer.abandon(pending for pending, _ in sent)
             raise
+        # Only here, so that an import's Rehearsal, which replaces this method, holds no row.
+        if not (self._held and self._held.schema is schema):
+            self._held = HeldRows.of(schema, self._backend, self._place)
         return found
 
 
