@@ -35,6 +35,10 @@ class DreamerCase(Case):
     def write(self, steps: object, latents: np.ndarray) -> None:
         raise NotImplementedError
 
+    def write_output(self, steps: object, outputs: list[np.ndarray]) -> None:
+        """Takes the latents out of the list, so that a buffer may see that nothing keeps them."""
+        self.write(steps, outputs.pop())
+
     def prepare(self) -> None:
         rng = np.random.default_rng(0)
         self.is_adding = self.job.case in ("row", "rows")
@@ -114,8 +118,11 @@ class DreamerCase(Case):
             latents = latents.copy()  # as a model's output is new
             time.sleep(max(started_at + draw_s + TRAINING_S - time.perf_counter(), 0))
         latents[..., 0] = data["time"] + 0.5
+        outputs = [latents]
+        if not self.job.options.get("kept"):  # a caller that keeps its array makes us copy it
+            del latents
         started_at = time.perf_counter()
-        self.write(steps, latents)
+        self.write_output(steps, outputs)
         return 1, draw_s + time.perf_counter() - started_at
 
 

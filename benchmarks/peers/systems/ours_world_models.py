@@ -30,8 +30,8 @@ class Dreamer(dreamer.DreamerCase, Opened):
         batch = self._learner.sample()
         return batch.step_key, batch.data
 
-    def write(self, steps: object, latents: np.ndarray) -> None:
-        self._learner.write(steps, {"latent": latents})
+    def write_output(self, steps: object, outputs: list[np.ndarray]) -> None:
+        self._learner.write(steps, {"latent": outputs.pop()})
 
     def settle(self) -> None:
         self._learner.flush()
