@@ -5,7 +5,7 @@ import functools
 import lz4.block
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fuzzing
@@ -154,6 +154,7 @@ def single(pool, size, reference=0):
 
 @pytest.mark.core
 @given(st.lists(st.tuples(st.binary(min_size=1, max_size=40), st.integers(1, 90)), min_size=1))
+@example([(bytes([repeats, 255 - repeats, 200]), repeats) for repeats in range(1, 90)])
 def test_lz4_frames_decode_as_the_library_wrote_them(runs):
     data = b"".join(piece * repeats for piece, repeats in runs)
     for mode in ("default", "high_compression"):

@@ -25,9 +25,9 @@ _MAX_SMALL_STEPS = 1 << 14
 _MAX_LARGE_STEPS = 1 << 12
 _LARGE_OBS_WAIT_S = 3.0
 _MAX_WAIT_S = 15.0
-# A seal holds up the next `add`, and a single environment with large images may be a robot's control
-# loop. So it seals about so many values at a time, which takes a few milliseconds. It still takes
-# several times its window, or the frames that two blocks share would be much of each.
+# A seal holds up the next `add`, and a single environment with large images may be a robot's
+# control loop. So it seals about so many values at a time, which takes a few milliseconds. A seal
+# still has several windows' steps, or the frames that two blocks share would be much of each.
 _ROBOT_SEAL_VALUES = 24 * 224 * 224 * 3
 _ROBOT_SEAL_WINDOWS = 8
 
@@ -37,6 +37,7 @@ class SealLimits(NamedTuple):
     room_bytes: int
     enough_steps: int  # so many need not wait for more
     wait_s: float  # how long fewer may wait
+    may_be_robot: bool  # then no `add` should have to wait long for a seal
 
 
 def seal_limits(window: Window, envs: int, obs: Nest, carried: Iterable[Nest]) -> SealLimits:
@@ -53,10 +54,11 @@ def seal_limits(window: Window, envs: int, obs: Nest, carried: Iterable[Nest]) -
         wait_s = min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
     wanted = max(min(_LOG_BYTES // step_bytes, most_steps), enough_steps)
     room_steps = max(min(wanted, _MAX_LOG_BYTES // step_bytes), 1)
-    if envs == 1 and (values := large_image_values(obs.fields())):
+    values = large_image_values(obs.fields()) if envs == 1 else 0
+    if values:
         fewest = max(_ROBOT_SEAL_WINDOWS * (window.length + window.before), FEWEST_LARGE_IMAGES)
         enough_steps = min(max(_ROBOT_SEAL_VALUES // values, fewest), enough_steps)
-    return SealLimits(room_steps, room_steps * step_bytes, enough_steps, wait_s)
+    return SealLimits(room_steps, room_steps * step_bytes, enough_steps, wait_s, values > 0)
 
 
 def _size_bytes(nest: Nest) -> int:

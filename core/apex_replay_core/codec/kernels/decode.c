@@ -36,11 +36,11 @@ static inline void copy_match(uint8_t *out, int64_t distance, int64_t length) {
     uint8_t *end = out + length;
     if ((distance < 16) & (distance < length)) {
         if (distance == 1) {
-            uint8_t value = *from;
-            for (; out < end; out += 32) memset(out, value, 32);
-            return;
-        }
-        for (; out - from < 16 && out < end; out += out - from) move16(out, from);
+            for (uint8_t value = *from; out < end; out += 32) memset(out, value, 32);
+        } else if (distance == 3) { /* One colour. To read back what was just stored would stall. */
+            for (uint64_t rgb = (load32(from) & 0xFFFFFF) * 0x1000001000001u; out < end; out += 24)
+                for (int at = 0; at < 24; at += 6) store64(out + at, rgb);
+        } else for (; out - from < 16 && out < end; out += out - from) move16(out, from);
         if (out >= end) return;
     }
     do {
