@@ -175,10 +175,12 @@ class SimulatedLearner:
         is_own = np.array([self._owns(item) for item in _items_of(drawn)])
         for table in sorted(set(tables[is_own].tolist())):
             own = drawn.key[is_own & (tables == table)]
-            updates = Updates(own, np.full(len(own), priority))
-            self._prefetcher.updates.put(updates, table, self._world.now)
+            self._put_update(Updates(own, np.full(len(own), priority)), table)
             self._updated |= dict.fromkeys(own.tolist(), (priority, self._world.now))
         self._wake_threads()
+
+    def _put_update(self, updates, table):
+        self._prefetcher.updates.put(updates, table, self._world.now)
 
     def _flush(self, timeout_s):
         updates = self._prefetcher.updates
@@ -192,7 +194,7 @@ class SimulatedLearner:
             return
         for view in self._reader.views:
             for shard in self._world.shards:
-                self._check_updated(shard.priorities(view.table), updated)
+                self._check_flushed(shard, view.table, updated)
 
     # The background threads.
 
@@ -306,13 +308,16 @@ class SimulatedLearner:
         priorities = dict(zip(drawn.key.tolist(), drawn.priority.tolist(), strict=True))
         self._check_updated(priorities, updated)
 
-    def _check_updated(self, priorities, updated):
+    def _check_flushed(self, shard, table, updated):
+        self._check_updated(shard.priorities(table), updated)
+
+    def _check_updated(self, priorities, updated, finding="an update is lost"):
         """A kill may take the last updates, and a flush that times out drops some and says so."""
         for key, priority in priorities.items():
             if key in updated and not self._prefetcher.updates.dropped:
                 given, given_at = updated[key]
                 if self._world.shards[key % keys.STEP - 1].started_at < given_at:
-                    assert priority >= given, "an update is lost"
+                    assert priority >= given, finding
 
 
 def _items_of(drawn):

@@ -99,11 +99,14 @@ class Run:
         return SimulatedWriter(
             self.world,
             self.tables[number % len(self.tables)],
-            NEW if number and "clear" in self.faults else OLD,
+            self._schema(number),
             list(range(100 * number, 100 * number + items)),
             timeout_s=self.rng.choice([3.0, 30.0]),
             waits_while_paced=self.rng.random() < 0.7,
         )
+
+    def _schema(self, writer):
+        return NEW if writer and "clear" in self.faults else OLD
 
     def _learner(self, number, count):
         has_threads = self.kind == "mix" or self.rng.random() < 0.8
@@ -170,19 +173,21 @@ class Run:
     # What must hold.
 
     def _run_until(self, is_done, finding):
-        checks_ratio = self.kind == "ratio" and self.faults <= {"slow shard"}
-
         def check():
             if self.world.has_shard_changed:
                 self.world.has_shard_changed = False
-                schemas = {schema.id for shard in self.world.shards if (schema := shard.schema())}
-                assert len(schemas) <= 1, "two schemas"
-                if checks_ratio:
-                    self._check_ratio()
+                self._check_shards()
             return is_done()
 
         self.world.run_until(check, self.world.now + _LIMIT_S)
         assert is_done(), finding
+
+    def _check_shards(self):
+        """After each change."""
+        schemas = {schema.id for shard in self.world.shards if (schema := shard.schema())}
+        assert len(schemas) <= 1, "two schemas"
+        if self.kind == "ratio" and self.faults <= {"slow shard"}:
+            self._check_ratio()
 
     def _has_a_batch_for_each(self):
         """Whether the table has enough for every learner, whatever the others draw."""

@@ -1,6 +1,6 @@
 """The real shard, with a runner for its operations in simulated time, and a record of its items.
 
-An item is one number, which no other item has.
+An item is one number, which no other item has. In some runs it has a second, its stamp.
 """
 
 import contextlib
@@ -15,13 +15,14 @@ from apex_replay_core.codec import blocks
 from apex_replay_core.errors import ReplayError, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan
-from apex_replay_server.shard import draws, inserts, reconfiguring, removals
+from apex_replay_server.shard import draws, inserts, reconfiguring, removals, writes
 from apex_replay_server.shard.operation import Clock, OnDisk, Stalled, Wait
 from apex_replay_server.shard.saves import TableSaves
 from apex_replay_server.storage import directory
 from apex_replay_server.storage.disk_work import attempt
 from apex_replay_server.storage.restore import ShardFolder
 from apex_replay_server.table.store.located import Scratch, blocks_of
+from apex_replay_server.table.whole_windows import StartsWholeEpisode
 from simulated_disk import Disk
 
 _WALL_S = 1.8e9  # the Unix time at which a simulation starts
@@ -118,6 +119,23 @@ class SimulatedShard:
         found = self._shard.table(table).table.scan(0, 1000)
         return dict(zip(found.keys.tolist(), found.priorities.tolist(), strict=True))
 
+    def stamps(self):
+        """Of the live items, by key."""
+        table = self._shard.table("replay").table
+        if not len((found := table.scan(0, 1000)).keys):
+            return {}
+        return dict(zip(found.keys.tolist(), _numbers_of(table, found)[:, 1].tolist(), strict=True))
+
+    def whole_episodes(self):
+        """The items of each one that an Episode could draw."""
+        parts = self._shard.table("replay").table._parts
+        episodes, numbers = parts.store.episodes, parts.index.live_among(parts.index.span)
+        if not len(numbers):
+            return []
+        firsts = numbers[StartsWholeEpisode(episodes, 1000).passes(numbers)]
+        keys = [parts.index.numbering.keys(episodes.steps_of(first)) for first in firsts[:, None]]
+        return [[self.items[key] for key in sorted(own.tolist())] for own in keys]
+
     def serve(self, call, instance_id, answer):
         """Calls `answer`, sooner or later, with the response or the error."""
         if not self.is_up or instance_id != self.instance_id:
@@ -139,20 +157,19 @@ class SimulatedShard:
             if table.next_key != self._seen_keys[name] and table.schema:
                 found = table.scan(self._seen_keys[name], 1000)
                 self._seen_keys[name] = table.next_key
-                plain = blocks.to_plain(table.schema, _blocks_of([found]), len(found.keys))
-                items = np.frombuffer(plain.records, np.int64).tolist()
+                items = _numbers_of(table, found)[:, 0].tolist()
                 for key, item in zip(found.keys.tolist(), items, strict=True):
                     if key not in self.items:
                         self.stored.append(item)
                     assert self.items.setdefault(key, item) == item, "a key is used twice"
 
-    def _operation(self, request, leading_blocks):
+    def _operation(self, request, payload):
         shard = self._shard
         match request:
             case pb.InsertRequest():
                 if self._world.rng.random() < self._world.loss / 2:  # as under a flood of inserts
                     return pb.InsertResponse(busy=True, stats=self.stats(request.table))
-                return (yield from inserts.insert(shard, inserts.Insert(request, leading_blocks)))
+                return (yield from inserts.insert(shard, inserts.Insert(request, payload)))
             case pb.SampleRequest():
                 answer = yield from draws.sample(shard, request)
                 priorities = {}
@@ -160,6 +177,8 @@ class SimulatedShard:
                     priorities = self.priorities(request.table)
                     self._check_priorities(priorities)
                 return SampleOutcome(answer.head(), _blocks_of(answer.parts), priorities)
+            case pb.WriteRequest():
+                return (yield from writes.write(shard, writes.IncomingWrite(request, payload)))
             case pb.DescribeRequest():
                 return shard.describe(request)
             case pb.RegisterRequest():
@@ -181,6 +200,12 @@ class SimulatedShard:
         self._runner.after(
             save.every_s, self._runner.run, save.run(), lambda _: self._save_later(save)
         )
+
+
+def _numbers_of(table, found):
+    """A row for each item, with a column for each field."""
+    plain = blocks.to_plain(table.schema, _blocks_of([found]), len(found.keys))
+    return np.frombuffer(plain.records, np.int64).reshape(-1, len(table.schema.fields))
 
 
 def _blocks_of(parts):

@@ -72,11 +72,15 @@ class SimulatedWriter:
         self._connection.is_closed, self.has_close_failed = True, not backlog.is_empty()
 
     def _submit(self, items):
-        records = np.array(items, np.int64).tobytes()
-        block = PendingBlock(self._schema, Block(len(items), records), np.ones(len(items)))
+        records = np.zeros((len(items), len(self._schema.fields)), np.int64)
+        records[:, 0] = items
+        block = Block(len(items), records.tobytes())
+        self._submit_block(PendingBlock(self._schema, block, np.ones(len(items))), items)
+
+    def _submit_block(self, block, items):
         self.blocks.append((block, items))
         count, size_bytes = self.backlog.submitted
-        self.backlog.submitted = (count + len(items), size_bytes + block.block.size_bytes)
+        self.backlog.submitted = (count + block.items, size_bytes + block.block.size_bytes)
         self._delivery.submit(block)
         self._thread.wake()
 
