@@ -24,6 +24,7 @@ _TESTED_ITEM_BYTES = 8  # for each field that a filter has tested
 _PAGE_SLACK_BYTES = 10 << 20
 # While writable values of any length are evicted, each step takes this part of the estimate.
 _STEPS_TO_FIT = 4
+_MOST_HOLES_AT_LIMIT = 1 / 16  # of the live items
 
 
 class Footprint(NamedTuple):
@@ -223,6 +224,9 @@ class ByteLimits:
     def _drop_excess(self, count_excess: Callable[[], int], is_for_disk: bool = False) -> None:
         """A count takes all items to be alike. If their writable values vary, it goes by steps."""
         parts = self._parts
+        has_many_holes = parts.index.holes > _MOST_HOLES_AT_LIMIT * len(parts.index)
+        if parts.followers and has_many_holes and not is_for_disk and count_excess():
+            parts.close_holes()  # so that no item leaves for the room of those that have left
         if not (parts.store.writable and parts.store.writable.has_variable):
             self._drop(count_excess(), is_for_disk)
             return

@@ -91,7 +91,7 @@ class Front(Tracker):
         read = 2 * count
         while True:
             head = self._sorted[:read]
-            kept = head[self._marks.get(head) == _SORTED]
+            kept: Ints = head[self._marks.get(head) == _SORTED]
             self._sorted = self._sorted[len(head) - len(kept) :]
             self._sorted[: len(kept)] = kept
             if len(kept) >= min(count, len(self._sorted)):

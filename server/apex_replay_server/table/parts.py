@@ -231,8 +231,12 @@ class Parts:
         items = self.views.of_all
         self.evict(min(count, items.size))
         if not isinstance(self.evictor, evictors.Oldest):
-            while self.index.holes or self.store.is_compacting:
-                self.compact()
+            self.close_holes()
+
+    def close_holes(self) -> None:
+        """It takes time in proportion to the table."""
+        while self.index.holes or self.store.is_compacting:
+            self.compact()
 
     def discard(self, slots: Ints, is_for_draw: bool = False) -> None:
         """Deletes live items that the log has yet to hear of, and does any compaction that is due.

@@ -103,9 +103,8 @@ class Uses(Follower):
             self.hide_spent()
             self._remove_spent(slots)
         elif len(spent := self._take_newly_spent()):
-            self._delete_rising(
-                spent
-            )  # as is usual on a Local; to hide them first would be a waste
+            # This is the usual case on a Local, where hiding them first would be wasted work.
+            self._delete_rising(spent)
 
     def settle(self, reader: pb.Reader) -> None:
         """Takes a reader's report of what it has handed out, and of what it gives back."""

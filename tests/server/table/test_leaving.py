@@ -350,3 +350,29 @@ def test_merged_offers_with_replacement_are_one_draw_after_another():
         left = masses * ((np.arange(3) != first) | (first != second))
         chances[first, second, third] = masses[first] * masses[second] * left[third] / left.sum()
     assert_distribution(counts.reshape(-1), chances.reshape(-1) / 81)
+
+
+def test_no_item_is_evicted_for_the_bytes_of_spent_ones():
+    real = Driver(max_bytes=400_000, capacity=10**5, max_uses=1)
+    size = 0
+    while real.table._bytes.free_bytes > 120_000:  # the rest is for the jumps in the keys
+        real.insert(size + np.arange(100), np.ones(100))
+        size += 100
+    for _ in range(10):
+        real.draw(size // 400 * 100)
+        for _ in range(size // 400):
+            real.insert(np.arange(100), np.ones(100))
+    stats = real.table.stats()
+    assert stats.used_up > size
+    assert not stats.trimmed
+
+
+def test_a_compaction_makes_no_block_that_a_limit_on_bytes_would_drop_much_with():
+    real = Driver(max_bytes=400_000, capacity=10**5)
+    keys = np.concatenate([real.insert(np.arange(100), np.ones(100)) for _ in range(80)])
+    size = len(keys) - real.table.delete(keys[np.arange(len(keys)) % 100 >= 70])
+    while real.table.compact():
+        pass
+    while not real.table.stats().trimmed:
+        real.insert(np.arange(100), np.ones(100))
+    assert real.table.stats().trimmed < size / 10

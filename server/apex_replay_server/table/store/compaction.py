@@ -33,6 +33,8 @@ SLICE_BYTES = 8 << 20
 SLICE_BLOCKS = 256
 # Neighbours that have shrunk below this size are merged, since their rows would outweigh them.
 _SMALL_BLOCK_BYTES = 8 * ROW_BYTES
+# A limit on bytes drops a block whole, and small items take several times their bytes beside it.
+_MERGED_BLOCKS_IN_LIMIT = 128
 # Blocks are joined up to this size. One is dropped whole, so it must be a small part of a table.
 _JOINED_BYTES = 256 << 10
 _JOINED_BLOCKS_IN_TABLE = 64
@@ -179,11 +181,15 @@ class Compaction:
 
     def _with_small_ones_merged(self, found: list[ListedBlock], numbers: Ints) -> list[ListedBlock]:
         groups: list[list[ListedBlock]] = []
+        most_bytes = self._listed.segments.max_bytes // _MERGED_BLOCKS_IN_LIMIT
+        size_bytes = 0
         for listed in found:
-            if groups and _may_be_merged(groups[-1][0], listed):
+            size_bytes += listed.block.size_bytes
+            if groups and size_bytes <= most_bytes and _may_be_merged(groups[-1][0], listed):
                 groups[-1].append(listed)
             else:
                 groups.append([listed])
+                size_bytes = listed.block.size_bytes
         stops = np.cumsum([sum(each.block.items for each in group) for group in groups], dtype=int)
         return list(map(self._merged, groups, np.split(numbers, stops[:-1])))
 

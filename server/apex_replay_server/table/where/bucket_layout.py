@@ -45,6 +45,7 @@ class BucketLayout(FilterTracker):
     def __init__(self, view: View, tested: TestedFields, ranges: Ranges) -> None:
         super().__init__(view, ranges)
         self._tested = tested
+        self._unplaced: _Unplaced | None = None
         self._allocate(_LEVEL, _SPARE_BUCKETS)
 
     @property
@@ -152,7 +153,7 @@ class BucketLayout(FilterTracker):
         # A box may be larger than its items need.
         self._lows: Ints = np.full((len(self.fields), buckets), HIGHEST_CODE)
         self._highs: Ints = np.full((len(self.fields), buckets), LOWEST_CODE)
-        self._unplaced: _Unplaced | None = None
+        self._unplaced = None
 
     def _rows(self, array: Array) -> Array:
         """A row for each bucket."""
@@ -258,7 +259,8 @@ def _rough_order(codes: Ints) -> Ints:
     distances >>= max(int(distances.max()).bit_length() + row_bits - 63, 0)
     packed = distances.view(np.int64) << row_bits | np.arange(len(codes))
     packed.sort()
-    return packed & ((1 << row_bits) - 1)
+    rows: Ints = packed & ((1 << row_bits) - 1)
+    return rows
 
 
 def _is_point(condition: CodeRange) -> bool:

@@ -152,7 +152,7 @@ class Buckets(BucketLayout, Population):
     def _allocate(self, level: int, buckets: int) -> None:
         super()._allocate(level, buckets)
         self._wasted_tests = 0
-        self._is_chosen = False  # the tree is masked for `ranges`
+        self._is_chosen: bool = False  # the tree is masked for `ranges`
         # The rest is of the chosen items.
         self._is_touched = np.zeros(0, np.bool_)  # the buckets that are not outside
         self._chosen_masses = np.zeros(0)  # of each bucket
