@@ -29,6 +29,7 @@ _AFTER_REFUSAL_S = 1.0
 _TICK_S = 0.1
 # Steps that may wait for seconds are looked at seldom, as a process may have hundreds of actors.
 _SLOW_TICK_S = 0.5
+_STEP_TICK_S = 0.002  # while it waits for a robot's next step
 # An actor keeps the blocks that are stored after a snapshot has begun, for a state that it may take
 # next. It keeps the newest so many bytes, until it stores more this long after the snapshot.
 _KEPT_BYTES = 64 << 20
@@ -59,6 +60,7 @@ class RemoteWriter(Writer):
         # The steps that had left the actor's log at the last tick, and since when others wait.
         self._sealed_steps = 0
         self._waiting_since = 0.0
+        self._step_wait: tuple[int, float] | None = None  # the steps so far, and until when
         self._cluster.listeners += [self._wake, self._changed.announce]
 
     # In the callers' threads
@@ -197,6 +199,8 @@ class RemoteWriter(Writer):
             self._sealed_steps = log.sealed_steps
             self._waiting_since = time.monotonic()
         if recorder.is_due(time.monotonic() - self._waiting_since) and self.backlog.has_room():
+            if recorder.limits.may_be_robot and self._awaits_step(log.total):
+                return _STEP_TICK_S
             # If this thread cannot seal, the next `add` does.
             sender.is_due = True
             self._guard.permit.withdraw()
@@ -204,6 +208,16 @@ class RemoteWriter(Writer):
                 self._seal_in_turn(sender)
         can_wait = self._cluster.shards and recorder.limits.wait_s and not self._cluster.is_paced
         return _SLOW_TICK_S if can_wait else _TICK_S
+
+    def _awaits_step(self, steps: int) -> bool:
+        """A seal that starts right after a step is over before a control loop's next `add`."""
+        now = time.monotonic()
+        self._step_wait = self._step_wait or (steps, now + _TICK_S)
+        earlier_steps, until = self._step_wait
+        if steps == earlier_steps and now < until:
+            return True
+        self._step_wait = None
+        return False
 
     def _seal_in_turn(self, sender: StepSender) -> None:
         has_turn = _sealing.acquire(timeout=_SLOW_TICK_S)
