@@ -73,11 +73,11 @@ def found_for(
     """The items in the slots that have been chosen, or their windows."""
     numbers, item_keys, in_blocks = parts.index.items_at(slots)
     priorities = parts.views.of_all.tree.priorities(slots)
-    found = Found(item_keys, priorities, masses, parts.store.locate(numbers, in_blocks))
+    located = parts.store.locate(numbers, in_blocks)
     if offer:
-        born_us = parts.store.times.born_us(slots, found.items.born_us)
+        born_us = parts.store.times.born_us(slots, located.born_us)
         offer.born_us = born_us[fresh.offered_rows(wanted, offer)].tobytes()
-    found = found._replace(offer=offer, uses=uses).readable()
+    found = Found(item_keys, priorities, masses, located, offer=offer, uses=uses).readable()
     if not (wanted.window and len(slots)):
         return found
     steps = episode_calls.window_steps(parts, numbers, wanted.window, parts.rng)

@@ -122,8 +122,8 @@ class _Picking:
         while missing:
             if (taken := self._pick(wanted)) is None:
                 return False
-            missing -= taken
-            wanted = wanted._replace(counts=[missing], fresh=None)
+            if missing := missing - taken:
+                wanted = wanted._replace(counts=[missing], fresh=None)
         return True
 
     def _offer_with_replacement(self) -> bool:
