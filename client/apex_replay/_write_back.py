@@ -100,7 +100,7 @@ class WriteBack:
         """The keys of a mix, and for each of them the index of its table."""
         if isinstance(batch_or_keys, Batch) or not self._key_ranges:
             tables = tables_of_rows(batch_or_keys, self._backend.tables)
-            return key_array(own_array(batch_or_keys, "key")).reshape(-1), tables
+            return key_array(own_array(batch_or_keys, "key")), tables
         keys = key_array(batch_or_keys)
         tables = np.zeros(keys.shape, np.int64)
         matches = (keys == key_rules.NONE).astype(np.int64)

@@ -32,15 +32,15 @@ class NewValues:
         self._nest, self._arrays = nests.flatten(values, (), "rows")
         if not self._arrays:
             raise InvalidInput("values has no array; give the new values of at least one field")
-        self._never_change = [_never_changes(leaf) for leaf in nests.leaves(self._nest, values)]
+        self._are_copies = [_is_on_accelerator(leaf) for leaf in nests.leaves(self._nest, values)]
 
     def fit(self, schema: Schema, key_shape: tuple[int, ...], warn: Warn) -> FittedValues:
         """Casts the values as an insert would, and joins their leading axes into one."""
         # This comes first, since each later reference to an array would count as the user's.
         private = {
             id(self._arrays[index])
-            for index, never_changes in enumerate(self._never_change)
-            if never_changes or _is_only_in(self._arrays, index)
+            for index, is_copy in enumerate(self._are_copies)
+            if is_copy or _is_only_in(self._arrays, index)
         }
         nest, arrays = nests.matched_by_name(self._nest, self._arrays, schema.nest, (), "the table")
         _check_containers(nest, schema.nest, ())
@@ -110,17 +110,16 @@ def _fitted(
     return array.reshape(rows, *field.shape)
 
 
-def _never_changes(leaf: Any) -> bool:
-    """Whether the array that is read from this value keeps its contents, whatever the user does.
+def _is_on_accelerator(leaf: Any) -> bool:
+    """Whether this value is on an accelerator, so that the array read from it is a copy.
 
-    JAX never changes an array, and reuses no donated memory that NumPy still refers to. A tensor
-    on another device is read by a copy.
+    JAX never changes an array either, but one on the CPU may lie in a NumPy array's memory.
     """
-    if type(leaf) is np.ndarray:
-        return False
     if isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ())):
         return not getattr(leaf, "is_cpu", True)
-    return isinstance(leaf, getattr(sys.modules.get("jax"), "Array", ()))
+    if isinstance(leaf, getattr(sys.modules.get("jax"), "Array", ())):
+        return all(device.platform != "cpu" for device in leaf.devices())
+    return False
 
 
 def _references(arrays: list[Array], index: int) -> tuple[int, int]:
