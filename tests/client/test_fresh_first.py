@@ -8,7 +8,7 @@ import pytest
 import apex_replay as ar
 from apex_replay_server import Local
 from apex_replay_server.table import fresh
-from support import assert_distribution, kill_shard
+from support import assert_distribution, eventually, kill_shard, shard_of
 
 
 def ids(start, stop):
@@ -283,3 +283,90 @@ def test_each_window_comes_once_over_three_shards_through_a_kill(serve, tmp_path
         own = [window for window in found if window[0] // 100 == stream]
         cut = [list(range(t, min(t + 5, 42))) for t in range(0, 42, 5)]
         assert own == [[100 * stream + step for step in window] for window in cut]
+
+
+@pytest.mark.parametrize("how", ["data_dir", "snapshot", "second snapshot"])
+def test_the_tails_of_late_ends_come_once_through_a_restart(tmp_path, how):
+    options = {"batch_size": 1, "window": ar.Sequence(3), "fresh_first": True}
+    stored = {"data_dir": tmp_path} if how == "data_dir" else {}
+    with Local(**stored) as replay, ar.Learner(replay, **options) as learner:
+        actors = [ar.StepActor(replay) for _ in range(3)]
+        for number, actor in enumerate(actors):
+            actor.add(0, number, 1.0, 1, False, False)
+            actor.flush()
+        learner.sample()
+        for number in 2, 0, 1:
+            actors[number].close()
+        assert fresh_of(learner, "action") == [[2]]
+        state = learner.state_dict()
+        if not stored:
+            ar.Client(replay).snapshot(tmp_path)
+    if how == "second snapshot":
+        with Local(restore=tmp_path) as replay:
+            ar.Client(replay).snapshot(tmp_path, force=True)
+    stored = stored or {"restore": tmp_path}
+    with Local(**stored) as replay, ar.Learner(replay, **options) as learner:
+        learner.load_state_dict(state)
+        assert fresh_of(learner, "action", batches=4) == [[0], [1]]
+
+
+def test_thousands_of_environments_that_end_late_give_every_tail(replay):
+    envs = np.arange(5000)
+    options = {"batch_size": 6000, "window": ar.Sequence(3), "fresh_first": True}
+    with ar.Learner(replay, **options) as learner:
+        with ar.StepActor(replay, num_envs=len(envs), autoreset="disabled") as actor:
+            actor.add(envs, envs, envs * 0.0, envs + 1, envs < 0, envs < 0)
+            actor.flush()
+            learner.sample(1)
+        batch = learner.sample()
+        assert np.array_equal(np.sort(batch.action[batch.fresh, 0]), envs)
+
+
+def fresh_after(learner, count):
+    """The fresh rows until there are so many, and of some more batches."""
+    found = []
+    eventually(lambda: found.extend(fresh_of(learner)) or len(found) >= count)
+    return found + fresh_of(learner, batches=5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (2, 1), (1, 2)])
+def test_a_reshard_goes_on_from_the_time_that_was_reached(serve, tmp_path, before, after):
+    options = {"batch_size": 2, "prefetch": 0, "fresh_first": True}
+    address = serve(shards=before).address
+    with ar.Client(address) as client, ar.Learner(address, **options) as learner:
+        client.insert(ids(0, 10))
+        learner.sample()
+        for start in range(10, 16):
+            client.insert(ids(start, start + 1))
+        assert fresh_of(learner) == [10, 11]
+        state = learner.state_dict()
+        client.snapshot(tmp_path)
+    address = serve(shards=after, restore=tmp_path).address
+    with ar.Client(address) as client, ar.Learner(address, **options) as learner:
+        client.insert(ids(16, 17))
+        learner.load_state_dict(json.loads(json.dumps(state)))
+        expected = [12, 13, 14, 15, 16]
+        if 1 in (before, after):  # a lone shard keeps no exact times, so it starts from now
+            assert fresh_of(learner) == []
+            client.insert(ids(17, 18))
+            expected = [17]
+        assert fresh_after(learner, len(expected)) == expected
+
+
+@pytest.mark.slow
+def test_a_shard_that_was_down_at_the_first_batch_gives_what_came_later(peers, tmp_path):
+    addresses, start = peers
+    servers = [start(index, data_dir=tmp_path / str(index)) for index in range(3)]
+    options = {"batch_size": 4, "prefetch": 0, "fresh_first": True}
+    with ar.Learner(addresses[0], **options) as learner:
+        with ar.Client(addresses[0]) as client:
+            for first in range(6):
+                client.insert(ids(first, first + 1))
+        servers[1].close()
+        assert fresh_of(learner) == []
+        start(1, data_dir=tmp_path / "1")
+        with ar.Client(addresses[0]) as client:
+            keys = [client.insert(ids(first, first + 1))[0] for first in range(6, 12)]
+        assert 1 in shard_of(np.array(keys))
+        assert sorted(fresh_after(learner, 6)) == list(range(6, 12))

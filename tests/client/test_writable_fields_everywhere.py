@@ -7,7 +7,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Local
-from support import assert_same, contents
+from support import assert_same, contents, eventually
 
 WRITABLE = ["latent", "note", "reward"]
 FRAMES = np.random.SFC64(0).random_raw((300, 1000)).view(np.uint8)
@@ -81,6 +81,10 @@ def test_a_queue_gives_written_values_also_of_items_that_came_back(serve):
             assert_has(learner.sample().data, marks[:4] + 100)
         assert client.write(keys[:22], written(marks[:22] + 200)) == 18
         client.insert(items(marks))  # which may take the cells of those that have left
+        backwards = client.get(keys[:3:-1], fields=WRITABLE)
+        assert_has(backwards, np.append(marks[4:22] + 200, marks[22:] + 100)[::-1])
+        epoch = client.epoch(5, where={"reward": (200, 210)})
+        assert sorted(np.concatenate([each.id for each in epoch])) == list(range(4, 11))
         batch = client.sample(20, fields=WRITABLE)
         assert_has(batch.data, np.append(marks[4:22] + 200, marks[22:] + 100))
 
@@ -116,3 +120,19 @@ def test_a_thread_that_draws_never_sees_half_of_another_threads_write():
             assert_same(data["latent"], written(data["reward"], 20_000)["latent"])
             assert data["note"].tolist() == [f"mark {mark:.0f}" for mark in data["reward"]]
         writer.join()
+
+
+@pytest.mark.slow
+def test_a_queue_gets_cold_items_together_with_those_that_came_back(serve, tmp_path):
+    limits = {"data_dir": tmp_path, "max_bytes": "1M", "max_disk_bytes": "1G"}
+    address = serve(sampler="fifo", capacity=300, **limits).address
+    with ar.Client(address) as client:
+        parts = [client.insert(items(np.arange(start, start + 20))) for start in range(0, 300, 20)]
+        with ar.Learner(address, batch_size=4, prefetch=2) as learner:
+            learner.sample()
+            eventually(lambda: client.info().sampled > 4)
+        assert client.info().cold_bytes
+        ids = np.array([30, 5, 299, 4, 30])
+        assert_has(client.get(np.concatenate(parts)[ids]), ids)
+        got = np.concatenate([batch.id for batch in client.epoch(64, fields=["id"])])
+        assert sorted(got) == list(range(4, 300))

@@ -236,7 +236,7 @@ def test_steps_and_a_window(stub, insert_steps):
 
 
 @pytest.mark.slow
-def test_a_queue_lists_no_keys_while_some_of_its_items_cannot_be_got(serve):
+def test_a_queue_lists_the_keys_of_items_that_came_back(serve):
     with grpc.insecure_channel(serve(sampler="fifo").address) as channel:
         stub = replay_pb2_grpc.ReplayStub(channel)
         schema_id = stub.Register(pb.RegisterRequest(schema=item(ID))).schema_id
@@ -247,8 +247,7 @@ def test_a_queue_lists_no_keys_while_some_of_its_items_cannot_be_got(serve):
         assert len(next(stub.Scan(listing)).keys) == 24
         for counts in [1], []:  # the second request gives the item back
             list(stub.Sample(pb.SampleRequest(counts=counts, reader=pb.Reader(id=1))))
-        with pytest.raises(grpc.RpcError, match="given back"):
-            list(stub.Scan(listing))
+        assert len(next(stub.Scan(listing)).keys) == 24
 
 
 def test_listing_keys_and_getting_those_that_are_left(stub, insert_steps):

@@ -15,18 +15,19 @@ class Listing(NamedTuple):
     """A shard's arrivals after one mark, in order."""
 
     kind: Hashable  # the window and the filter that it is for
-    after: Mark | None
+    after: Mark  # empty if the request had none
     marks: list[Mark]
     born_us: Ints  # it never falls
     searched_to: Mark
+    now_us: int
 
     @classmethod
-    def of(cls, kind: Hashable, after: Mark | None, arrived: pb.Arrived) -> "Listing":
+    def of(cls, kind: Hashable, after: Mark, arrived: pb.Arrived) -> "Listing":
         born_us = from_bytes("born_us", arrived.born_us, np.int64)
         marks = from_bytes("marks", arrived.marks, np.int64, MARK_LENGTH * len(born_us))
         as_tuples = list(map(tuple, marks.reshape(-1, MARK_LENGTH).tolist()))
         rising = np.maximum.accumulate(born_us)  # a clock may have been set back
-        return cls(kind, after, as_tuples, rising, tuple(arrived.searched_to))
+        return cls(kind, after, as_tuples, rising, tuple(arrived.searched_to), arrived.now_us)
 
     def waiting(self, kind: Hashable, mark: Mark) -> Ints | None:
         """When each item after this mark arrived; or None, if this listing does not say."""
@@ -36,11 +37,15 @@ class Listing(NamedTuple):
             return None
         return self.born_us[bisect.bisect(self.marks, mark) :]
 
-    def mark_after(self, served: int) -> Mark | None:
+    def mark_after(self, served: int) -> Mark:
         """Where to go on from, once so many of the items have been served."""
         if served == len(self.marks):
             return self.searched_to
         return self.marks[served - 1] if served else self.after
+
+    def time_after(self, served: int, before_us: int) -> int:
+        """Likewise, as a time. No item that has been served is later."""
+        return max(before_us, self.born_us.item(served - 1)) if served else before_us
 
 
 def share_out(waiting: Sequence[Ints], sizes: Ints) -> Ints:

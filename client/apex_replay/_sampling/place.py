@@ -27,21 +27,43 @@ class ShardName(NamedTuple):
         return cls(view.table, len(view.shards), shard.index)
 
 
-Marks = Mapping[ShardName, Mark]
+class Served(NamedTuple):
+    """How far one shard's arrivals have been served."""
+
+    mark: Mark  # empty until the shard has said which mark it has for the time
+    time_us: int  # by the shards' clocks, for a shard that cannot use the mark
+
+
+NOT_BEGUN = Served((), 0)
+Marks = Mapping[ShardName, Served]
+
+
+def start_us(marks: Marks, name: ShardName) -> int | None:
+    """From when a shard is served if it cannot use its mark. None stands for now.
+
+    After a reshard, that is the latest time that any of the old shards had reached. A lone shard
+    keeps only the mean time of items that it merges, so by its times some could come twice.
+    """
+    if name.shards == 1:
+        return None
+    if name in marks and not marks[name].mark:
+        return marks[name].time_us
+    others = (other for other in marks if other.table == name.table and other.shards > 1)
+    return max((marks[other].time_us for other in others), default=None)
 
 
 class Place(NamedTuple):
     """It never changes, so a thread may read it with no lock."""
 
     rows: Mapping[ShardView, int]  # that each shard has given, in requests that held uses
-    marks: Marks  # up to which each shard's arrivals have been served
+    marks: Marks
 
     def with_marks(self, new: Marks) -> "Place":
         """It forgets the marks from before a reshard."""
         counts = {name.table: name.shards for name in new}
         marks = {
-            name: mark
-            for name, mark in self.marks.items()
+            name: served
+            for name, served in self.marks.items()
             if name.shards == counts.get(name.table, name.shards)
         }
         return Place(self.rows, {**marks, **new})
@@ -55,7 +77,7 @@ START = Place({}, {})
 
 
 def marks_state(marks: Marks) -> list[list[Any]]:
-    return [[*name, *mark] for name, mark in sorted(marks.items())]
+    return [[*name, served.time_us, *served.mark] for name, served in sorted(marks.items())]
 
 
 def marks_from(state: Any) -> Marks:
@@ -63,11 +85,15 @@ def marks_from(state: Any) -> Marks:
         raise InvalidInput(
             f"state['fresh'] is {shown(state)}, which is not as state_dict() made it"
         )
-    return {ShardName(table, shards, index): tuple(mark) for table, shards, index, *mark in state}
+    return {
+        ShardName(table, shards, index): Served(tuple(mark), time_us)
+        for table, shards, index, time_us, *mark in state
+    }
 
 
 def _is_stored_mark(entry: Any) -> bool:
-    if not isinstance(entry, (list, tuple)) or len(entry) != len(ShardName._fields) + MARK_LENGTH:
+    before_mark = len(ShardName._fields) + 1
+    if not isinstance(entry, (list, tuple)) or len(entry) - before_mark not in (0, MARK_LENGTH):
         return False
     table, *numbers = entry
     return isinstance(table, str) and all(type(n) is int and 0 <= n < 2**63 for n in numbers)

@@ -8,7 +8,7 @@ import numpy as np
 from apex_replay._sampling import batch_fields, pacing
 from apex_replay._sampling.arrivals import Listing
 from apex_replay._sampling.columns import Recycler
-from apex_replay._sampling.place import START, ShardName
+from apex_replay._sampling.place import NOT_BEGUN, START, ShardName
 from apex_replay._sampling.supply import Memory, Supply, TableShards
 from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.convert import choice_option, flag, whole_option
@@ -101,6 +101,7 @@ class Reader:
         self.listings: dict[ShardView, Listing] = {}
         self.used = START  # the Place after the last batch that the user has had
         self.kept = START  # and after the last one that is ready
+        self.are_uses_recalled = False  # by a shard, in the answer that has just come
         # By table, the rows that a ratio has counted but the user never got, and those of them that
         # later rounds have made up for. Two counts, as different threads raise them.
         self.wasted_rows = dict.fromkeys(views, 0)
@@ -218,7 +219,7 @@ class Reader:
         found = []
         for view, shards in memory.tables:
             for shard in shards:
-                mark = marks.get(ShardName.of(view, shard))
+                mark = marks.get(ShardName.of(view, shard), NOT_BEGUN).mark
                 born_us: Ints | None = _NO_ARRIVALS
                 if mark and not shard.stats.is_read_stalled:
                     listing = self.listings.get(shard)

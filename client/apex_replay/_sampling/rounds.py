@@ -8,7 +8,7 @@ import numpy as np
 from apex_replay._sampling import batch_fields, pacing, placing, weighting
 from apex_replay._sampling.arrivals import Listing
 from apex_replay._sampling.decoding import Decoder, joined
-from apex_replay._sampling.place import Place, ShardName
+from apex_replay._sampling.place import NOT_BEGUN, Marks, Place, Served, ShardName, start_us
 from apex_replay._sampling.placing import Placement
 from apex_replay._sampling.planning import Plan
 from apex_replay._sampling.reader import Reader, Spec
@@ -122,7 +122,6 @@ class Round:
         ]
         for merge in self._plan.merges:
             for request in requests[merge.columns]:
-                request.distinct = True
                 request.wants_offer = True
         if self.holds_uses:
             self._add_leases(requests)
@@ -133,6 +132,8 @@ class Round:
     def note_head(self, shard: ShardView, head: pb.SampleResponse) -> None:
         reader = self._reader
         spec = self._spec
+        if head.recalls_uses:
+            reader.are_uses_recalled = True
         if head.HasField("eligible"):
             reader.supply.note(shard, spec, head)
             window = spec.window
@@ -140,7 +141,7 @@ class Round:
             if isinstance(window, windows.Episode) and longest > window.max_length:
                 reader.warn("max_length", windows.too_long(window, longest))
         if spec.fresh_first and head.HasField("arrived"):
-            after = self._kept.marks.get(self._name_of(self._shards.index(shard)))
+            after = self._kept.marks.get(self._name_of(self._shards.index(shard)), NOT_BEGUN).mark
             listing = Listing.of(spec.arrival_kind, after, head.arrived)
             self._listings[shard] = listing
             reader.listings[shard] = listing
@@ -216,8 +217,12 @@ class Round:
 
     def _add_arrivals(self, requests: list[pb.SampleRequest]) -> None:
         fresh = self._plan.fresh_in().T.tolist()
+        marks = self._kept.marks
         for column, request in enumerate(requests):
-            request.arrivals.after.extend(self._kept.marks.get(self._name_of(column), ()))
+            name = self._name_of(column)
+            request.arrivals.after.extend(marks.get(name, NOT_BEGUN).mark)
+            if (since_us := start_us(marks, name)) is not None:
+                request.arrivals.since_us = since_us
             request.arrivals.counts.extend(fresh[column])
             request.arrivals.look_ahead = self._spec.batch_size
             request.arrivals.steps = self._spec.arrival_steps
@@ -328,7 +333,7 @@ class Round:
         """The reader's Place after each batch."""
         if not (self.holds_uses or self._spec.fresh_first):
             return [None] * self.batches
-        place = self._kept
+        place = self._kept.with_marks(self._first_marks())
         places = []
         served = self._plan.fresh_in().cumsum(axis=0).tolist()
         for batch, taken in enumerate(placement.taken.tolist()):
@@ -336,12 +341,25 @@ class Round:
                 place = place.with_more_rows(zip(self._shards, taken, strict=True))
             marks = {}
             for column, shard in enumerate(self._shards):
-                listing = self._listings.get(shard)
-                if listing and (mark := listing.mark_after(served[batch][column])):
-                    marks[self._name_of(column)] = mark
+                if listing := self._listings.get(shard):
+                    name = self._name_of(column)
+                    count = served[batch][column]
+                    time_us = listing.time_after(count, place.marks[name].time_us)
+                    marks[name] = Served(listing.mark_after(count), time_us)
             place = place.with_marks(marks)
             places.append(place)
         return places
+
+    def _first_marks(self) -> Marks:
+        """For the shards that fresh_first has yet to begin on, those that are down included."""
+        if not self._listings:
+            return {}
+        now_us = max(listing.now_us for listing in self._listings.values())
+        marks = self._kept.marks
+        names = (ShardName.of(view, shard) for view, _ in self._tables for shard in view.shards)
+        return {
+            name: Served((), start_us(marks, name) or now_us) for name in names if name not in marks
+        }
 
 
 def _drawable(head: pb.SampleResponse) -> pb.Stats:

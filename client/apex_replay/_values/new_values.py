@@ -117,9 +117,8 @@ def _is_on_accelerator(leaf: Any) -> bool:
     """
     if isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ())):
         return not getattr(leaf, "is_cpu", True)
-    if isinstance(leaf, getattr(sys.modules.get("jax"), "Array", ())):
-        return all(device.platform != "cpu" for device in leaf.devices())
-    return False
+    is_jax = isinstance(leaf, getattr(sys.modules.get("jax"), "Array", ()))
+    return is_jax and all(device.platform != "cpu" for device in leaf.devices())
 
 
 def _references(arrays: list[Array], index: int) -> tuple[int, int]:

@@ -281,20 +281,22 @@ class Stats(_message.Message):
     def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ..., params_cleared_version: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ..., trimmed_for_bytes: _Optional[int] = ..., uses_left: _Optional[int] = ..., has_unit_masses: bool = ..., is_ordered: bool = ..., longest_episode: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ("id", "used", "kept", "lease_s", "sequence", "holds_uses")
+    __slots__ = ("id", "used", "kept", "lease_s", "sequence", "holds_uses", "draws_ahead")
     ID_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     HOLDS_USES_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     id: int
     used: int
     kept: int
     lease_s: int
     sequence: int
     holds_uses: bool
-    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ..., sequence: _Optional[int] = ..., holds_uses: bool = ...) -> None: ...
+    draws_ahead: bool
+    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ..., sequence: _Optional[int] = ..., holds_uses: bool = ..., draws_ahead: bool = ...) -> None: ...
 
 class Sender(_message.Message):
     __slots__ = ("id", "name", "params_version")
@@ -514,26 +516,30 @@ class InsertResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., snapshot_age_s: _Optional[float] = ...) -> None: ...
 
 class Arrivals(_message.Message):
-    __slots__ = ("after", "counts", "look_ahead", "steps")
+    __slots__ = ("after", "counts", "look_ahead", "steps", "since_us")
     AFTER_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     LOOK_AHEAD_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    SINCE_US_FIELD_NUMBER: _ClassVar[int]
     after: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     look_ahead: int
     steps: int
-    def __init__(self, after: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., look_ahead: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+    since_us: int
+    def __init__(self, after: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., look_ahead: _Optional[int] = ..., steps: _Optional[int] = ..., since_us: _Optional[int] = ...) -> None: ...
 
 class Arrived(_message.Message):
-    __slots__ = ("marks", "born_us", "searched_to")
+    __slots__ = ("marks", "born_us", "searched_to", "now_us")
     MARKS_FIELD_NUMBER: _ClassVar[int]
     BORN_US_FIELD_NUMBER: _ClassVar[int]
     SEARCHED_TO_FIELD_NUMBER: _ClassVar[int]
+    NOW_US_FIELD_NUMBER: _ClassVar[int]
     marks: bytes
     born_us: bytes
     searched_to: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, marks: _Optional[bytes] = ..., born_us: _Optional[bytes] = ..., searched_to: _Optional[_Iterable[int]] = ...) -> None: ...
+    now_us: int
+    def __init__(self, marks: _Optional[bytes] = ..., born_us: _Optional[bytes] = ..., searched_to: _Optional[_Iterable[int]] = ..., now_us: _Optional[int] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size", "lead_offset", "shard_sizes", "wait", "arrivals", "where", "wants_offer", "fields")
@@ -592,7 +598,7 @@ class SampleRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ..., lead_offset: _Optional[float] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., wait: _Optional[_Union[ReaderWait, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., wants_offer: bool = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more", "step_keys", "uses", "arrived", "offer")
+    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more", "step_keys", "uses", "arrived", "offer", "recalls_uses")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     DRAWN_FIELD_NUMBER: _ClassVar[int]
@@ -611,6 +617,7 @@ class SampleResponse(_message.Message):
     USES_FIELD_NUMBER: _ClassVar[int]
     ARRIVED_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
+    RECALLS_USES_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     stats: Stats
     drawn: bool
@@ -629,7 +636,8 @@ class SampleResponse(_message.Message):
     uses: bytes
     arrived: Arrived
     offer: Offer
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ..., has_more: bool = ..., step_keys: _Optional[bytes] = ..., uses: _Optional[bytes] = ..., arrived: _Optional[_Union[Arrived, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+    recalls_uses: bool
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ..., has_more: bool = ..., step_keys: _Optional[bytes] = ..., uses: _Optional[bytes] = ..., arrived: _Optional[_Union[Arrived, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., recalls_uses: bool = ...) -> None: ...
 
 class ShareRequest(_message.Message):
     __slots__ = ("for_inserts", "for_writes")

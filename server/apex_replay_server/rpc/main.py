@@ -75,6 +75,10 @@ class _Program:
 
         await self._must_stop.wait()
         obeying.cancel()
+        recalls = [served.use_recall for served in shard.tables.values() if served.disk.journal]
+        for recall in recalls:
+            stack.enter_context(recall.under_way())
+        await asyncio.gather(*(self._runner.run(recall.wait()) for recall in recalls))
         for server in servers:
             await server.stop(_STOP_GRACE_S)
         is_saved = await self._save_last()

@@ -138,7 +138,10 @@ class ReplayService:
             raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
         self._snapshots += 1
         try:
-            snapshot = reads.Snapshot(self.shard, request)
+            recall = self.shard.table(request.table).use_recall
+            with recall.under_way():
+                await self._runner.run(recall.wait())
+                snapshot = reads.Snapshot(self.shard, request)
             while (response := await self._runner.run(snapshot.next_response())) is not None:
                 yield response.SerializeToString()
         finally:

@@ -61,7 +61,10 @@ def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     if served.table.settings.max_uses:
         _check_log(served, request)
     answer: SampleAnswer
-    if served.table.has_log and any(request.counts):
+    if served.use_recall.applies_to(request.reader):
+        answer = _draw_nothing(served, request)
+        answer.response.recalls_uses = True
+    elif served.table.has_log and any(request.counts):
         try:
             answer = yield OnDisk(served.disk, Lane.READS, draw_and_load(served, request), "always")
         except Stalled:
@@ -164,7 +167,7 @@ def _in_own_memory(found: Found) -> Found:
 
 
 def _draw_nothing(served: ServedTable, request: pb.SampleRequest) -> SampleAnswer:
-    """While cold items cannot be read, a request still has its updates applied."""
+    """A request that may not draw just now still has its updates and its report applied."""
     window = request.window if request.HasField("window") else None
     poll = pb.SampleRequest(
         updates=request.updates, window=window, where=request.where, reader=request.reader
@@ -191,7 +194,10 @@ def _draw(
     arrived = None
     if request.HasField("arrivals"):
         wanted, arrived = table.find_arrivals(wanted)
+        arrived.now_us = round(now_s * 1e6)
     parts, stats, eligible = table.draw(wanted, now_s)
+    if request.reader.holds_uses:
+        served.use_recall.note(request.reader, has_drawn=bool(parts))
     offer = parts[0].offer if parts else None
     for part in parts or ():
         counted = _kept_of_offer(served, wanted, part) if offer else None

@@ -19,7 +19,6 @@ from apex_replay_server.storage.disk_work import DiskWork, on_disk
 from apex_replay_server.storage.snapshots import snapshot_responses
 from apex_replay_server.table import selecting
 from apex_replay_server.table.items import Found
-from apex_replay_server.table.queue import Queue
 from apex_replay_server.table.table import Table
 
 _COLD_PAGE_BYTES = 16 << 20  # about the most that one scan reads from the disk
@@ -187,11 +186,6 @@ def _get(served: ServedTable, keys: Ints, request: pb.GetRequest) -> DiskWork[Re
 
 def _list_keys(served: ServedTable, request: pb.ScanRequest) -> ReadAnswer:
     table = served.table
-    if isinstance(table, Queue) and not table.is_drawable(table.scan(0, 1).keys, None, None).all():
-        raise InvalidInput(
-            f"table {served.name!r} is a queue with items that a reader has given back. Those "
-            "cannot be read by key, so an epoch would miss them; use scan(), or draw them first"
-        )
     where = filters.from_proto(request.where)
     keys = table.drawable_keys(request.from_key, request.max_items, window_in(request), where)
     no_items = table.get(keys[:0])

@@ -8,6 +8,7 @@ from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.operation import Clock, Lane, Signal
 from apex_replay_server.shard.table_disk import TableDisk
 from apex_replay_server.shard.traffic import STILL_WAITING_S, Traffic
+from apex_replay_server.shard.use_recall import UseRecall
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
 
@@ -36,6 +37,7 @@ class ServedTable:
         self.schema_claim = SchemaClaim(instance_id or 1)
         self.fill_claim = FillClaim()
         self.reader_order = ReaderOrder()
+        self.use_recall = UseRecall(clock.monotonic)
         self.fairness = WriterFairness()
         self.writer_waited_at = self.reader_waited_at = -math.inf
         self.waiting_insert_bytes = 0

@@ -12,10 +12,13 @@ from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard import draws
-from apex_replay_server.shard.operation import Operation
+from apex_replay_server.shard.operation import Operation, Signal, Wait
 from apex_replay_server.shard.reads import keys_in
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard
+
+_LOOK_EVERY_S = 0.02
+_LONGEST_HOLD_S = 1.0  # so that a snapshot which has stalled makes no learner time out
 
 
 class IncomingWrite(NamedTuple):
@@ -47,6 +50,7 @@ def write(shard: Shard, incoming: IncomingWrite) -> Operation[pb.WriteResponse]:
     if len(update_keys):
         draws.set_priorities(served, update_keys, td_errors)
     yield from shard.commit_removals()
+    yield from _wait_for_slow_readers(served)
     return pb.WriteResponse(live=live, stats=served.stats())
 
 
@@ -57,6 +61,14 @@ def write_arrays(
     live = _apply(shard.table(table), schema_id, keys, values)
     yield from shard.commit_removals()
     return live
+
+
+def _wait_for_slow_readers(served: ServedTable) -> Operation[None]:
+    """Holds back the answer, and so the next write, while a snapshot keeps too many old values."""
+    for _ in range(round(_LONGEST_HOLD_S / _LOOK_EVERY_S)):
+        if not served.contents.budget.is_passed_by_old_values():
+            return
+        yield Wait(Signal(), lambda: False, _LOOK_EVERY_S)
 
 
 def _values_in(served: ServedTable, incoming: IncomingWrite, items: int) -> FieldValues:

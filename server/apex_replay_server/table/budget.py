@@ -33,6 +33,9 @@ _LOGGED_FRACTION = 0.99
 _WRITABLE_ITEM_BYTES = 96
 # Against the budget, a new segment and new huge pages count before they are full.
 _BUDGET_SLACK = 1 / 8
+# So much may always go to replaced values that are still being read, so that a full table's writes
+# do not wait for each draw and save.
+_OLD_VALUES_SLACK = 1 / 32
 
 Planned = Mapping[Table, TableOptions]  # tables that are about to get these options
 
@@ -92,6 +95,16 @@ class Budget:
         for member in self._held:
             member.table._parts.store.drop_spares()
         return self.count_free_bytes() < 0
+
+    def is_passed_by_old_values(self) -> bool:
+        """Whether values that were replaced during a snapshot take more than is free.
+
+        To evict would free nothing, since the snapshot holds the items too. So writes must wait.
+        """
+        writables = (member.table._parts.store.writable for member in self._held)
+        old_bytes = sum(writable.count_retired_bytes() for writable in writables if writable)
+        is_much = old_bytes > _OLD_VALUES_SLACK * self.size_bytes
+        return is_much and old_bytes > self.count_free_bytes()
 
     def keep_within(self, grown: Member) -> None:
         """Call it whenever a member has grown."""

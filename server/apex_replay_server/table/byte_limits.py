@@ -25,6 +25,10 @@ _PAGE_SLACK_BYTES = 10 << 20
 # While writable values of any length are evicted, each step takes this part of the estimate.
 _STEPS_TO_FIT = 4
 _MOST_HOLES_AT_LIMIT = 1 / 16  # of the live items
+# The files of columns have a key with each value, and grow to twice the size that they need.
+_STORED_KEY_BYTES = 8
+_STORED_USES_BYTES = _STORED_KEY_BYTES + 2
+_STORED_COPIES = 2
 
 
 class Footprint(NamedTuple):
@@ -125,8 +129,18 @@ class ByteLimits:
         """What counts against the table's own limit."""
         store = self._parts.store
         if store.log is not None:
-            return store.disk_bytes()
+            return store.disk_bytes() + self._column_file_bytes(options or self._parts.options)
         return self.footprint(options).counted_bytes
+
+    def _column_file_bytes(self, options: TableOptions) -> int:
+        """What the files of columns take, once every item has been written or used."""
+        parts = self._parts
+        item_bytes = _STORED_USES_BYTES if options.settings.max_uses else 0
+        value_bytes = 0
+        if writable := parts.store.writable:
+            item_bytes += _STORED_KEY_BYTES * len(writable.fields)
+            value_bytes = writable.size_bytes
+        return _STORED_COPIES * (value_bytes + item_bytes * len(parts.index))
 
     def is_tighter_than(self, before: Head, options: TableOptions) -> bool:
         """Whether items that fitted the table's own limit `before` might not fit it now."""
@@ -152,7 +166,8 @@ class ByteLimits:
         if parts.store.log is not None:
             for_disk = 0
             if counted > limit:
-                for_disk = self._items_before(parts.store.first_within_disk(limit))
+                log_limit = limit * parts.store.disk_bytes() // counted
+                for_disk = self._items_before(parts.store.first_within_disk(log_limit))
             return max(for_disk, self._past_room_for_writable(options))
         if counted <= limit:
             return 0

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay_core import keys
 from apex_replay_core.arrays import Ints
 from apex_replay_server.table.index import Index
+from apex_replay_server.table.late_ends import LateEnds
 from apex_replay_server.table.slot_columns import SlotColumn
 
 USES = "uses"
@@ -43,6 +45,7 @@ class Changes:
         self.clock = FIRST_STAMP
         self.last_stamp = 0
         self.stamps: dict[str, SlotColumn] = {}  # of the columns that have ever changed
+        self.late_ends = LateEnds()
         self._index = index
         self._slot_columns = slot_columns
         self._unlogged = Unlogged([], {})
@@ -59,7 +62,9 @@ class Changes:
 
     def note_ended(self, item_keys: Ints) -> None:
         """These live steps have just become the last of their episodes."""
-        self.note(ENDS, self._index.live_slots(item_keys)[0])
+        index = self._index
+        self.late_ends.add(item_keys, index.next_key - keys.STEP, index.first_key)
+        self.note(ENDS, index.live_slots(item_keys)[0])
 
     def note_removed(self, item_keys: Ints) -> None:
         """These items leave from anywhere in the table, and no call of Delete has logged that."""
@@ -92,6 +97,7 @@ class Changes:
         """The clock goes on, since earlier marks are still compared with it."""
         for column in list(self.stamps):
             self.forget(column)
+        self.late_ends = LateEnds()
         self._unlogged = Unlogged([], {})
 
     @property

@@ -64,7 +64,6 @@ def end(parts: Parts, marks: Block) -> None:
         return
     last_keys = parts.index.numbering.keys(lasts)
     episodes.mark_ended(lasts)
-    episodes.note_late_ends(parts.index.next_key, last_keys)
     parts.changes.note_ended(last_keys)
     for views in filter(None, (parts.views, parts.next_views)):
         if views.filtered:

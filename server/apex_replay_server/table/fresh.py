@@ -8,6 +8,7 @@ ended after its last step had been stored, its last windows arrive with that end
 newest key at that time, the end's serial number, the item's key).
 """
 
+import bisect
 import itertools
 from typing import NamedTuple
 
@@ -65,10 +66,11 @@ def _first_arrivals(parts: Parts, items: Population, wanted: Wanted) -> tuple[In
     index = parts.index
     count = sum(wanted.arrivals.counts) + wanted.arrivals.look_ahead
     after = tuple(wanted.arrivals.after)
-    late_ends = parts.store.episodes.late_ends
-    now = (index.next_key - keys.STEP, late_ends[-1][1] if late_ends else 0, _PAST_ALL)
+    now = (index.next_key - keys.STEP, parts.changes.late_ends.last_serial, _PAST_ALL)
     # A reshard gives every item a higher key, so after an older mark they would all seem new.
     is_known = bool(after) and after[0] >= parts.counters.resharded_key - keys.STEP
+    if not is_known and wanted.arrivals.HasField("since_us") and len(index):
+        return _NONE, pb.Arrived(searched_to=_mark_at(parts, wanted.arrivals.since_us))
     if not is_known or after >= now or not len(index):
         return _NONE, pb.Arrived(searched_to=now)
 
@@ -94,10 +96,26 @@ def _first_arrivals(parts: Parts, items: Population, wanted: Wanted) -> tuple[In
     slots, last_steps = rows[:, _MARK_LENGTH:].T.copy()
     message = pb.Arrived(marks=rows[:, :_MARK_LENGTH].tobytes(), searched_to=searched_to)
     if len(rows):
-        of_blocks_us = parts.store.locate(last_steps).born_us
-        born_us = parts.store.times.born_us(index.slots_of(last_steps), of_blocks_us)
-        message.born_us = born_us.tobytes()
+        message.born_us = _born_us(parts, last_steps).tobytes()
     return slots, message
+
+
+def _mark_at(parts: Parts, time_us: int) -> Mark:
+    """The mark that lies just before the first live item that came after this time."""
+    index = parts.index
+
+    def is_next_item_later(number: int) -> bool:
+        found = index.live_from(index.numbering.key(number), 1)
+        return not len(found) or _born_us(parts, found).item() > time_us
+
+    earlier = bisect.bisect_left(index.span, True, key=is_next_item_later)
+    key = index.numbering.key(index.span[earlier - 1]) if earlier else index.first_key - 1
+    return key, 0, _PAST_ALL
+
+
+def _born_us(parts: Parts, numbers: Ints) -> Ints:
+    of_blocks_us = parts.store.locate(numbers).born_us
+    return parts.store.times.born_us(parts.index.slots_of(numbers), of_blocks_us)
 
 
 def choose(
@@ -194,11 +212,8 @@ class _Finder:
         self._items = items
         self._cut = cut
         self._after = after
-        newest_first = reversed(self._episodes.late_ends)
-        late = itertools.takewhile(lambda end: end[0] > after[0], newest_first)
         # For each: the newest key at the time, its serial number, and the key of its last step.
-        self._late_ends = np.array(list(late), np.int64).reshape(-1, _MARK_LENGTH)
-        self._late_ends[:, 0] -= keys.STEP
+        self._late_ends = parts.changes.late_ends.since(after[0])
 
     def steps_at_once(self, count: int) -> int:
         likely = max(count * self._cut.stride, _FEWEST_STEPS_AT_ONCE)

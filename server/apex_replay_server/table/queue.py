@@ -16,20 +16,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from apex_replay_core import keys, names
-from apex_replay_core.arrays import Ints
+from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.filters import Where
 from apex_replay_core.in_process import BatchSpec
+from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import LeaseRecord
 from apex_replay_server.table import writing
 from apex_replay_server.table.items import Found, Incoming, Stored, Wanted
 from apex_replay_server.table.leases import Leases, LeaseSnapshot
 from apex_replay_server.table.population import Population
-from apex_replay_server.table.store.located import Located
+from apex_replay_server.table.store.located import Located, Scratch
 from apex_replay_server.table.table import Table
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
 
@@ -161,6 +162,37 @@ class Queue(Table):
                 return part.rows(slice(start, start + max_items))
         return super().scan(from_key, max_items, where)
 
+    def get(self, item_keys: Ints) -> Found:
+        is_returned = np.isin(item_keys, self._returned_keys())
+        stored = super().get(item_keys[~is_returned])
+        if self.schema is None or not is_returned.any():
+            return stored
+        schema = self.schema
+        returned = [
+            part.rows(np.flatnonzero(np.isin(part.keys, item_keys)))
+            for part in self._leases.returned
+        ]
+        if read := stored.read:
+            parts = [*returned, stored]
+            priorities = np.concatenate([part.priorities for part in parts])
+            return stored._replace(
+                keys=item_keys,
+                priorities=priorities[_rows_with(parts, item_keys)],
+                read=lambda: _joined(schema, [*returned, read()], item_keys),
+            )
+        return _joined(schema, [*returned, stored], item_keys)
+
+    def drawable_keys(
+        self, from_key: int, max_items: int, window: Window | None, where: Where | None
+    ) -> Ints:
+        returned = self._returned_keys(where)
+        stored = super().drawable_keys(from_key, max_items, window, where)
+        return np.append(returned[returned >= from_key], stored)[:max_items]
+
+    def is_drawable(self, item_keys: Ints, window: Window | None, where: Where | None) -> Bools:
+        is_stored = super().is_drawable(item_keys, window, where)
+        return is_stored | np.isin(item_keys, self._returned_keys(where))
+
     def stored_from(self, from_key: int, max_items: int) -> Found:
         return self.scan(from_key, max_items)
 
@@ -205,8 +237,33 @@ class Queue(Table):
         """`leased` has the items that the record names, with their `keys`, in any order."""
         self._leases.restore(record, _in_order_of_key(self.schema, leased))
 
+    def _returned_keys(self, where: Where | None = None) -> Ints:
+        """Rising."""
+        parts = self._leases.returned
+        if where:
+            parts = [self._filtering.matching_rows(part, where) for part in parts]
+        return np.sort(np.concatenate([np.zeros(0, np.int64), *(part.keys for part in parts)]))
+
     def _hidden(self) -> int:
         return max(self.size - self.settings.capacity, 0)
+
+
+def _rows_with(parts: Sequence[Found], item_keys: Ints) -> Ints:
+    """For each key, a row that has it, counting through all the parts."""
+    all_keys = np.concatenate([part.keys for part in parts])
+    order = all_keys.argsort()
+    return order[all_keys.searchsorted(item_keys, sorter=order)]
+
+
+def _joined(schema: Schema, parts: Sequence[Found], item_keys: Ints) -> Found:
+    """The items with these keys, out of parts that are in memory."""
+    parts = [part for part in parts if len(part.keys)]
+    layout = blocks.layout_of(schema, ())
+    plain = [blocks.to_plain(schema, p.items.blocks(Scratch()), len(p.keys)) for p in parts]
+    items = Located.in_blocks([(block, layout, 0.0) for block in plain])
+    rows = _rows_with(parts, item_keys)
+    priorities = np.concatenate([part.priorities for part in parts])
+    return Found(item_keys, priorities[rows], np.ones(len(rows)), items.rows(rows))
 
 
 def _in_order_of_key(schema: Schema | None, stored: Sequence[Stored]) -> Found | None:

@@ -18,12 +18,14 @@ from apex_replay_core.codec.field_values import as_byte_rows
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_server.table import changes, writing
+from apex_replay_server.table.late_ends import PLACE_LENGTH
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.store.writable import WritableFields
 from apex_replay_server.table.table import Table
 
 KEY_BYTES = 8
 _USES = np.dtype(np.uint16)
+_PLACE = np.dtype(np.int64)
 _SCANNED_ITEMS = 1 << 17
 
 
@@ -74,19 +76,22 @@ class _Uses:
 
 
 class _Ends:
-    """Only a step that has become the last of its episode has a stamp, so every value is 1."""
+    """Only a step whose episode was ended late has a stamp. Its value is that end's place."""
 
-    row_bytes = 1
-    is_in_blocks = True
+    row_bytes = PLACE_LENGTH * _PLACE.itemsize
+    is_in_blocks = False
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
 
     def frozen(self, slots: Ints) -> Callable[[slice], Array]:
-        return np.ones((len(slots), 1), np.uint8).__getitem__
+        parts = self._parts
+        places = parts.changes.late_ends.places_of(parts.index.items_at(slots)[1])
+        return as_byte_rows(places).__getitem__
 
     def set(self, slots: Ints, item_keys: Ints, values: Array) -> None:
         parts = self._parts
+        parts.changes.late_ends.restore(item_keys, _as_values(values, _PLACE, (PLACE_LENGTH,)))
         parts.store.episodes.mark_ended(parts.index.items_at(slots)[0])
         parts.changes.note(changes.ENDS, slots)
 

@@ -127,8 +127,10 @@ class ChoosingRun(Run):
 
     def _check_fresh(self, learner):
         assert len(set(learner.fresh_keys)) == len(learner.fresh_keys), "served fresh twice"
-        for name, last in learner.places[-1].marks.items():
-            first = next(place.marks[name] for place in learner.places if name in place.marks)
+        for name, (last, _) in learner.places[-1].marks.items():
+            marks = [place.marks[name].mark for place in learner.places if name in place.marks]
+            if not (first := next(filter(None, marks), None)):
+                continue
             own = [key for key in learner.fresh_keys if key % keys.STEP - 1 == name.position]
             assert own == sorted(own), "served out of order"
             assert all(key > first[0] for key in own), "an old item was served fresh"

@@ -75,4 +75,6 @@ class Request:
             if shard in self.updates or message.HasField("reader"):
                 message.reader.id = reader.progress.id
                 message.reader.sequence = self.sequence
+            if message.reader.holds_uses:
+                message.reader.draws_ahead = self.maker is None
         return round_, messages

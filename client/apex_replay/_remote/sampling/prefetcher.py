@@ -16,7 +16,8 @@ The rules that it keeps:
 - Under a ratio, each request is planned from the answer to the last.
 - On a queue, under max_uses and with fresh_first, there is only one request at a time, and the
   batches that are ready are always this reader's next. So they are given up all together.
-- Uses that were counted for rows which will never be handed out are given back at once.
+- Uses that were counted for rows which will never be handed out are given back at once. So are
+  those of the batches that are ready, if a shard recalls them for a snapshot or a stop.
 """
 
 import math
@@ -34,6 +35,7 @@ from apex_replay._table_view import ShardView
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _PAUSE_S = 0.5  # a learner that takes no batch for this long has paused
+_REPORT_USES_S = 0.5  # see Reader.draws_ahead in replay.proto
 _FOLLOWED_FROM = 4  # so many calls in a row with one `where` have it drawn ahead
 
 
@@ -66,6 +68,7 @@ class Prefetcher:
         self._has_failed = False  # nothing is drawn until a caller waits again
         self._is_finished = False
         self._has_surplus = False  # a shard counts uses that this reader has given up
+        self._report_uses_at = math.inf  # while a shard may count uses as leased to this reader
 
     # What callers do.
 
@@ -193,7 +196,9 @@ class Prefetcher:
             return -math.inf
         if maker is not None:
             return ask_at
-        renew_at = math.inf if self._is_finished else self._lease.due_at(self._reader.progress)
+        renew_at = math.inf
+        if not self._is_finished:
+            renew_at = min(self._lease.due_at(self._reader.progress), self._report_uses_at)
         return min(ask_at, renew_at, self.updates.due_at())
 
     def begin_request(self, now: float, maker: int | None = None) -> Request | None:
@@ -225,6 +230,9 @@ class Prefetcher:
             request.updates = self.updates.take(request.shards)
             if reader.is_queue and maker is None:  # only background threads can renew a lease
                 self._lease.begin_request(reader.progress, now)
+        self._report_uses_at = math.inf
+        if reader.holds_uses and (request.batches or reader.kept.rows != reader.used.rows):
+            self._report_uses_at = now + _REPORT_USES_S
         request.gives_back = self._has_surplus
         self.requests.append(request)
         return request
@@ -235,6 +243,9 @@ class Prefetcher:
         """Each shard has applied its updates and begun to answer, or else is `unanswered`."""
         request.is_answered = True
         request.is_complete = not unanswered
+        if self._reader.are_uses_recalled:
+            self._reader.are_uses_recalled = False
+            self.stop_drawing_ahead()
         if request.updates:
             self.updates.end_request(unanswered)
         if len(unanswered) < len(request.shards):

@@ -8,7 +8,7 @@ Callers give and get the index's numbers. The list has sorted numbers, which dif
 were interleaved (step_order.py). The private methods use only those.
 """
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,6 @@ _MOST_RUNS_WALKED = 64
 # An entry of an OrderedDict, with its two tuples and their integers.
 _OPEN_EPISODE_BYTES = 340
 _ANY_DISTANCE = 1 << 62
-_MOST_LATE_ENDS = 4096
 
 
 class FrozenRuns(NamedTuple):
@@ -66,9 +65,6 @@ class Episodes:
     def clear(self) -> None:
         self.count = 0  # of the episodes that have a live step
         self.longest = 0  # the most steps that an episode has had when it ended
-        # For `fresh_first`, the newest episodes that were ended after their last steps had come:
-        # the table's next key at that time, a serial number, and the key of the last step.
-        self.late_ends: deque[tuple[int, int, int]] = deque(maxlen=_MOST_LATE_ENDS)
         self._runs = RunList()
         self._order = StepOrder()
         self._forgotten_before = 0
@@ -123,10 +119,6 @@ class Episodes:
             self._forget_open(steps)
             self._runs.links[self._runs.rows_at(steps), AHEAD] = ENDED
             self.longest = max(self.longest, int(self._runs.label(steps, POSITION).max()) + 1)
-
-    def note_late_ends(self, next_key: int, last_keys: Ints) -> None:
-        serial = self.late_ends[-1][1] + 1 if self.late_ends else 1
-        self.late_ends += [(next_key, serial + i, key) for i, key in enumerate(last_keys.tolist())]
 
     def sort_newest(self, first_number: int) -> None:
         """Shortens the list, if episodes are interleaved from this number on.

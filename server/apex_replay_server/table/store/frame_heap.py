@@ -107,6 +107,11 @@ class FrameHeap:
     def free_bytes(self) -> int:
         return len(self._free) * self.cell_bytes
 
+    def count_retired_bytes(self) -> int:
+        """Of the old values that only readers still have."""
+        self._reclaim()
+        return sum(len(own) for each in self._retired.values() for own in each) * self.cell_bytes
+
     def pin(self, places: Ints) -> Pin:
         """`places` must not change afterwards."""
         pin = Pin(places)

@@ -81,6 +81,10 @@ class WritableFields:
         """The memory that is held for later items."""
         return sum(column.heap.free_bytes for column in self._large.values())
 
+    def count_retired_bytes(self) -> int:
+        """Of the replaced values that a snapshot, or another slow reader, has yet to copy."""
+        return sum(column.heap.count_retired_bytes() for column in self._large.values())
+
     @property
     def segments_freed(self) -> int:
         return sum(column.heap.freed_count for column in self._large.values())
