@@ -48,6 +48,7 @@ _CHOOSING = (*_LEAVING, "where", "epoch")
 _FILTERS = ("scattered", "sparse")
 _MILLION = {"tiny": 1_000_000}
 _SMALL = {"small": 50_000}
+_ROBOT_CAMERA = {"camera": 3000}  # these cases make larger frames than that tape has
 _DREAMER = {"game": 20_000}
 
 
@@ -93,6 +94,18 @@ TIMED = {
     "insert": Timed("`Client.insert` of one row", "cpprb-rows", _SMALL, {LOCAL: 3}),
     "update": Timed("`Client.update` of 256", "cpprb-rows", _SMALL, {LOCAL: 1}),
     "insert_loop": Timed("Insert, draw and update, by a `Client`", "cpprb-rows", _SMALL, {}),
+    "floats": Timed(
+        "Adding a 224 x 224 x 3 frame, as float32 over as uint8",
+        f"{LOCAL}-camera",
+        _ROBOT_CAMERA,
+        {f"{LOCAL}-floats": 3},
+    ),
+    "pairs": Timed(
+        "256 pairs of such frames", "numpy-camera", _ROBOT_CAMERA, {f"{LOCAL}-camera": 1.2}
+    ),
+    "longest_add": Timed(
+        "The longest add of such a frame, at 30 steps a second", "numpy-camera", _ROBOT_CAMERA, {}
+    ),
     "chunks": Timed("256 action chunks", "numpy", {"game": 50_000, "camera": 50_000}, {LOCAL: 2}),
     **{
         case: Timed(
@@ -184,6 +197,16 @@ SYSTEMS = {
         "peer", "reverb_choosing", tuple(_LEAVING), "reverb", None, _FOR_PEERS
     ),
     "embodied": System("peer", "embodied", dreamer.CASE_NAMES, "embodied", environment=_FOR_PEERS),
+    f"{OURS}-camera": System("ours", "ours_cameras", ("pairs", "longest_add")),
+    f"{LOCAL}-camera": System(
+        "ours", "ours_cameras", ("floats", "pairs", "longest_add"), options={"local": True}
+    ),
+    f"{LOCAL}-floats": System(
+        "ours", "ours_cameras", ("floats", "longest_add"), options={"local": True, "floats": True}
+    ),
+    "numpy-camera": System(
+        "peer", "numpy_cameras", ("pairs", "longest_add"), environment=_FOR_PEERS
+    ),
     "numpy": System("peer", "numpy_gather", ("chunks",), environment=_FOR_PEERS),
     "cpprb": System("peer", "cpprb", ("learner", "loop"), "cpprb", environment=_FOR_PEERS),
     "cpprb-packed": System("peer", "cpprb", ("loop",), "cpprb", {"packed": True}, _FOR_PEERS),
