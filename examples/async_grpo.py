@@ -135,31 +135,16 @@ def grade(address: str) -> None:
             time.sleep(POLL_S)
 
 
-def split(batch: ar.Batch) -> list[dict[str, torch.Tensor]]:
-    """Whole groups for each rank. Every tensor's first axis is the group."""
-    shape = (BATCH_GROUPS, GROUP_SIZE, MAX_TOKENS)
-    arrays = {name: batch[name] for name in ("version", "graded", "reward")} | {
-        "key": batch.key,
-        "uses": batch.uses,
-        "prompts": encode(batch.prompt.ravel().tolist()).reshape(shape),
-        "tokens": batch.tokens.padded(END, MAX_TOKENS).reshape(shape),
-        "logprobs": batch.logprobs.padded(0, MAX_TOKENS).reshape(shape),
-        "mask": (np.arange(MAX_TOKENS) < batch.tokens.lengths[:, None]).reshape(shape),
-    }
-    return [
-        {name: torch.as_tensor(array[rank::RANKS]).clone() for name, array in arrays.items()}
-        for rank in range(RANKS)
-    ]
-
-
-def grpo_loss(model: nn.Module, part: dict[str, torch.Tensor]) -> torch.Tensor:
+def grpo_loss(model: nn.Module, groups: ar.Batch) -> torch.Tensor:
     """PPO's clipped loss, in which a completion's advantage is its reward beside its group's."""
-    reward = part["reward"]
+    reward = groups.reward  # (groups, GROUP_SIZE)
     advantage = (reward - reward.mean(1, keepdim=True)) / (reward.std(1, keepdim=True) + 1e-4)
     advantage = advantage.reshape(-1, 1)
-    prompts, tokens, old, mask = (
-        part[name].flatten(0, 1) for name in ("prompts", "tokens", "logprobs", "mask")
-    )
+    # These have a row for each completion.
+    prompts = encode(groups.prompt.ravel().tolist())
+    tokens = groups.tokens.padded(END, MAX_TOKENS)
+    old = groups.logprobs.padded(0, MAX_TOKENS)
+    mask = torch.arange(MAX_TOKENS) < groups.tokens.lengths[:, None]
     logprobs = model(prompts, tokens)
     ratio = (logprobs.gather(2, tokens[:, :, None])[:, :, 0] - old).exp()
     gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
@@ -178,7 +163,8 @@ class Feeder:
         self.uses = Counter[int]()  # by key, counted here so as not to trust the table's count
         self.ages = Counter[int]()
 
-    def next_parts(self, policy: Policy, version: int) -> list[dict[str, torch.Tensor]]:
+    def next_parts(self, policy: Policy, version: int) -> list[ar.Batch]:
+        """Whole groups for each rank."""
         self.learner.publish(policy.state_dict(), step=version)
         where = {"version": (version - MAX_STALENESS, None), "graded": True}
         batch = self.learner.sample(where=where)
@@ -188,7 +174,7 @@ class Feeder:
         if version % REPORT_EVERY == 0:
             reward = batch.reward.mean()
             print(f"version {version:3}  reward {reward:.2f}  {exam(policy)}", flush=True)
-        return split(batch)
+        return [batch[rank::RANKS] for rank in range(RANKS)]
 
     def finish(self, policy: Policy) -> None:
         self.learner.close()
@@ -213,12 +199,12 @@ def train(address: str, rank: int, meeting: str, updates: int, seed: int) -> Non
     for version in range(updates):
         received = [None]
         dist.scatter_object_list(received, feeder and feeder.next_parts(policy, version))
-        (part,) = received
-        assert part["graded"].all()
-        assert (version - part["version"]).max() <= MAX_STALENESS
-        assert part["uses"].max() <= MAX_USES
+        groups = received[0].to("cpu")
+        assert groups.graded.all()
+        assert (version - groups.version).max() <= MAX_STALENESS
+        assert groups.uses.max() <= MAX_USES
         optimizer.zero_grad()
-        grpo_loss(model, part).backward()  # which averages the ranks' gradients
+        grpo_loss(model, groups).backward()  # which averages the ranks' gradients
         optimizer.step()
     if feeder:
         feeder.finish(policy)

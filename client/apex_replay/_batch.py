@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from apex_replay._sampling.batch_fields import RELABELLED
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.weighting import weights
-from apex_replay._values.convert import shown, to_array
+from apex_replay._values.batch_rows import for_pickle, row_taker
 from apex_replay._values.hidden_fields import BATCH_ARRAYS, BATCH_NAMES, RESERVED_NAMES
-from apex_replay._values.ragged import Ragged, values_at
 from apex_replay._values.tensors import map_arrays, map_leaves, torch_mover
 from apex_replay._values.warn_once import Warn
 from apex_replay._windows import Hindsight, NStep, finish_relabelling
@@ -102,14 +101,7 @@ class Batch(Generic[Weight]):
 
         The rest stays in NumPy, so that `batch.apply(jax.device_put)` leaves the keys whole.
         """
-        parts = self._parts()
-        return _batch_of(
-            *parts._replace(
-                data=map_arrays(function, parts.data),
-                weight=function(parts.weight),
-                left_out=map_arrays(function, parts.left_out),
-            )
-        )
+        return _batch_of(*self._parts().with_arrays(function))
 
     def pin_memory(self) -> "Batch[Any]":
         """As `to("cpu")`, in page-locked memory. A DataLoader with `pin_memory=True` calls it."""
@@ -140,7 +132,10 @@ class Batch(Generic[Weight]):
         return getattr(self, str(name)) if name in BATCH_NAMES else self.data[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _batch_of, tuple(self._parts())
+        return _batch_of, tuple(self._parts().with_arrays(for_pickle))
+
+    def __copy__(self) -> "Batch[Weight]":
+        return _batch_of(*self._parts())
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_drawn_from", "_left_out"):  # a subclass or an older pickle may lack them
@@ -179,17 +174,7 @@ class Batch(Generic[Weight]):
         """Copies, since a view would keep all the rows in memory, and a tensor's in its pickle."""
         *arrays, drawn_from = self._parts()
         shape = np.shape(own_array(self, "key"))
-        index = np.unravel_index(_positions(rows, shape), shape)
-
-        def take(leaf: Any) -> Any:
-            own_shape = leaf._shape if isinstance(leaf, Ragged) else getattr(leaf, "shape", ())
-            if tuple(own_shape[: len(shape)]) != shape:
-                raise InvalidInput(
-                    f"the batch's keys have shape {shape}, but its data holds {shown(leaf)}, which "
-                    "has no row for each of them; take the rows before you change the data"
-                )
-            return leaf._rows(index) if isinstance(leaf, Ragged) else values_at(leaf, index)
-
+        take = row_taker(rows, shape)
         if isinstance(drawn_from, MixedRows):
             drawn_from = drawn_from._replace(table=take(drawn_from.table))
         return _batch_of(*map_leaves(take, arrays), drawn_from)  # type: ignore[call-arg]
@@ -211,6 +196,14 @@ class _Parts(NamedTuple):
     left_out: dict[str, Any] | None
     drawn_from: str | MixedRows | None
 
+    def with_arrays(self, function: Callable[[Any], Any]) -> "_Parts":
+        """Applies `function` to all that may leave NumPy."""
+        return self._replace(
+            data=map_arrays(function, self.data),
+            weight=function(self.weight),
+            left_out=map_arrays(function, self.left_out),
+        )
+
 
 def _batch_of(
     key: Ints,
@@ -228,25 +221,6 @@ def _batch_of(
     if step_key is not None and "step_key" not in data:  # a field keeps its name
         batch.step_key = step_key
     return batch
-
-
-def _positions(rows: Any, shape: tuple[int, ...]) -> Ints:
-    """The flat position of each row that this index picks among keys of this shape."""
-
-    def on_host(part: Any) -> Any:
-        return to_array("rows", part) if hasattr(part, "shape") else part
-
-    index = tuple(map(on_host, rows)) if isinstance(rows, tuple) else on_host(rows)
-    try:
-        positions: Ints = np.arange(math.prod(shape)).reshape(shape)[index]
-    except (IndexError, TypeError, ValueError) as error:
-        raise IndexError(
-            f"rows is {shown(rows)}, but must be a slice, an array of indices or a mask, for keys "
-            f"of shape {shape}: {error}"
-        ) from None
-    if not positions.ndim:
-        raise IndexError(f"rows is {shown(rows)}, which is one item; put an index in a list")
-    return np.ascontiguousarray(positions)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,7 @@
 """Gives real PyTorch and JAX tensors to every call that takes arrays. Run by test_frameworks.py."""
 
 import gc
+import pickle
 import warnings
 from unittest import mock
 
@@ -49,7 +50,7 @@ def check_inputs(address, client, floats, integers, dtype):
     with ar.Learner(address, batch_size=5, prefetch=0) as learner:
         batch = learner.sample()
         assert (batch.priority == 5).all()  # 2 + 8 / 2 - 1; the last item's error is 0
-        assert batch.obs["x"].dtype == ("float32" if dtype == "bfloat16" else dtype)
+        assert batch.obs["x"].dtype.name == dtype
         assert batch.next_obs["x"][0].tolist() == [1, 0.5]
         assert (batch.extras[0].tolist(), batch.next_q_values[0].tolist()) == ([0.25, 0.75], [8, 2])
         learner.update(batch, floats([[-3.0]] * 5, dtype))
@@ -185,6 +186,50 @@ def check_fast_path(address, client):
     assert ((batch.action + 1) * np.where(batch.terminated, 10, 1) == batch.next_obs["x"].T).all()
 
 
+def check_casts_and_rows(client, device):
+    client.clear()
+    ids = np.arange(64)
+    wide = ids.astype(np.float64).repeat(1024).reshape(64, -1)
+    ragged = ar.Ragged([[float(n)] * (n % 3) for n in ids])
+    client.insert({"id": ids, "wide": wide, "x": ragged, "count": ids.astype(np.uint32)})
+    batch = client.sample(64)
+    moved = batch.to(device, torch.bfloat16)
+    assert {moved.wide.dtype, moved.weight.dtype, moved.x.values.dtype} == {torch.bfloat16}
+    assert (moved.id.dtype, moved.x.lengths.dtype) == (torch.int64, torch.int64)
+    assert "dtype is torch.int32" in refusal(batch.to, device, torch.int32)
+    small = batch.to(device, torch.float8_e4m3fn)[:3]
+    assert pickle.loads(pickle.dumps(small)).wide.dtype == torch.float8_e4m3fn
+    for whole in moved, batch.apply(jax.device_put):
+        for rows in slice(60, None, -15), whole.id % 16 == 0, whole.id[:2]:
+            pickled = pickle.dumps(whole[rows])
+            assert len(pickled) < wide.nbytes / 16  # a view would bring all of its tensor
+            part = pickle.loads(pickled)
+            own = part.id.tolist()
+            assert own == client.get(part)["id"].tolist() == part.count.tolist()
+            assert own == part.wide[:, -1].tolist()
+            assert [row.tolist() for row in part.x] == [[n] * (n % 3) for n in own]
+            assert client.update(part, part.weight) == len(set(own))
+
+
+def check_scan(address, client):
+    client.clear()
+    client.insert({"id": np.arange(32, dtype=np.float32)}, np.ones(32))
+
+    def step(count, inputs):
+        data, weight = inputs
+        return count + 1, weight * data["id"] + count
+
+    with ar.Learner(address, batch_size=32) as learner:
+        batches = learner.sample(batches=5).apply(jax.device_put)
+        count, errors = jax.jit(lambda *inputs: jax.lax.scan(step, 0, inputs))(
+            batches.data, batches.weight
+        )
+        learner.update(batches, errors)
+    (items,) = client.scan()
+    assert count == 5
+    assert (items.priority == items.data["id"] + 4).all()  # each item is in each batch
+
+
 def check_ragged(client, device):
     client.clear()
     rows = [torch.ones((n, 2), device=device) * n for n in (2, 0, 1)]
@@ -231,11 +276,13 @@ def check_all(address):
         check_fast_path(address, client)
         check_outputs(address, client)
         check_moves(client)
+        check_scan(address, client)
         assert "device is 'gpu'" in refusal(client.sample(1).to, "gpu")
         for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
             check_tensordicts(address, client, device)
             check_overwriting(address, client, device)
             check_ragged(client, device)
+            check_casts_and_rows(client, device)
         if torch.cuda.is_available():
             check_moves_outlast_their_batches(client)
 

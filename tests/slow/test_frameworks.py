@@ -24,7 +24,14 @@ DQN, TD3 = ROOT / "examples/apex_dqn.py", ROOT / "examples/jax_td3.py"
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frameworks")
     sources = copy_sources(folder / "sources")
-    frameworks = ("torch", "jax==0.10.2", "optax==0.2.9", "tensordict")
+    frameworks = (
+        "torch",
+        "jax==0.10.2",
+        "optax==0.2.9",
+        "tensordict",
+        "gymnasium[mujoco]",
+        "mujoco==4.2.0",
+    )
     return Installation(folder, "-c", CONSTRAINTS, f"{sources}[atari]", *frameworks)
 
 
@@ -34,6 +41,14 @@ def column(output, name):
 
 def test_tensors_of_the_real_frameworks(installed):
     assert installed.python(Path(__file__).with_name("framework_job.py")) == "all checks passed"
+
+
+def test_the_manuals_changes_to_a_cleanrl_script(installed):
+    job = Path(__file__).with_name("cleanrl_job.py")
+    added = re.findall(r"^\+(.+)", code((ROOT / "docs/agents.md").read_text(), "diff"), re.M)
+    assert len(added) > 5
+    assert set(added) <= {line.strip() for line in job.read_text().splitlines()}
+    assert installed.python(job) == "all checks passed"
 
 
 def test_the_manuals_code_passes_strict_mypy_and_mistakes_do_not(installed, tmp_path):

@@ -276,7 +276,9 @@ class LocalShard:
             functools.partial(self.store_unstored, name) for name in self._schedules
         ]
         # A Client's state_dict() needs the places of its last rows, also after this.
-        held = [functools.partial(self.store_rows, name) for name in self._in_memory]
+        held: list[Callable[[], None]] = [
+            functools.partial(self.store_rows, name) for name in self._in_memory
+        ]
         for finish in [*unstored, *held, *self.closers.values()]:
             try:
                 finish()
