@@ -23,6 +23,7 @@ ELSEWHERE = {
     "docs/checkpoints.md": "tests/manual/test_checkpoints_page.py",
     "docs/cluster.md": "tests/slow/ray_checks.py",
     "docs/recipes.md": "tests/manual/test_recipes.py",
+    "docs/simulators.md": "tests/slow/test_frameworks.py",
     **dict.fromkeys(ADAPTER_PAGES, "tests/adapters/test_pages.py"),
 }
 REFERENCE = (ROOT / "docs/reference.md").read_text()
@@ -112,6 +113,19 @@ def test_the_pages_on_writing_back_and_on_choosing():
         "100 100",
         "[100 101 102]",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["Local", "service"])
+def test_the_page_on_robots(place):
+    script = script_of("docs/robots.md")
+    if place == "service":
+        script = script.replace("import Local", "import Server")
+        served = r"server = Server(port=0, \1)\nreplay = server.address"
+        script = re.sub(r"replay = Local\((.*)\)", served, script)
+    # The demonstration, and two interventions of 10 steps that are episodes of their own.
+    script += "print((demos := ar.Client(replay, table='demos').info()).size, demos.episodes)"
+    assert run_script(script).splitlines() == ["0", "(64, 3, 32, 32) float32 32", "70 3"]
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import tracemalloc
 from unittest import mock
 
@@ -14,6 +15,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._recording import backlog
 from apex_replay._remote.threads import Condition
+from apex_replay._remote.writing.writer import RemoteWriter
 from apex_replay_server import Local
 from support import (
     COMMAND,
@@ -211,6 +213,18 @@ def test_a_frozen_service_costs_bounded_memory_and_only_the_counted_steps(
     assert stored[:21] + stored[-30:] == [*range(21), *range(670, 700)]
     assert len(set(stored)) == len(stored) == 700 - actor.dropped_steps < 200
     assert_only_true_windows(server.address)
+
+
+@pytest.mark.slow
+def test_old_steps_are_sealed_while_the_service_is_still_looked_for():
+    """Or else the log would fill, and one `add` would take long to seal all of it."""
+    is_over = threading.Event()
+    with dropping_actor(f"127.0.0.1:{free_port()}", timeout=0.1) as actor:
+        with mock.patch.object(RemoteWriter, "_find", lambda _: is_over.wait()):
+            add_episodes(actor, 0, 3)
+            eventually(lambda: actor._sender.writer.backlog.items())
+            is_over.set()
+    assert actor.dropped_steps == 21
 
 
 @pytest.mark.slow

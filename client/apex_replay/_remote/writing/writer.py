@@ -130,13 +130,16 @@ class RemoteWriter(Writer):
     def _drive(self, delivery: Delivery, runner: CallRunner) -> None:
         wake_at = 0.0
         tick_at = 0.0 if self._sender else math.inf
+        looks_apart = self.backlog.drops
+        if looks_apart and not self._cluster.shards:
+            start_thread("find", self._keep_finding)
         while True:
             self._take_events(delivery, min(wake_at, tick_at))
             if self._guard.is_closed:
                 return
             if self._sender and time.monotonic() >= tick_at:
                 tick_at = self._tick(self._sender) + time.monotonic()
-            if not self._cluster.shards and time.monotonic() >= self._find_at:
+            if not (self._cluster.shards or looks_apart) and time.monotonic() >= self._find_at:
                 self._find()
             wake_at = self._advance(delivery, runner)
 
@@ -189,6 +192,15 @@ class RemoteWriter(Writer):
             if self._sender:
                 self._guard.fail(error)
             self._changed.announce()
+
+    def _keep_finding(self) -> None:
+        """A frozen service holds up each attempt for seconds, while a robot's steps need seals."""
+        try:
+            while not (self._cluster.shards or self._guard.is_closed):
+                self._find()
+                time.sleep(max(self._find_at - time.monotonic(), _TICK_S))
+        except Exception as error:
+            self._guard.fail(error)
 
     def _tick(self, sender: StepSender) -> float:
         """Seals the steps that would go stale. Returns the seconds until the next tick."""
