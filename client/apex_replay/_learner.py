@@ -142,7 +142,8 @@ class Learner(BaseClient, _Dataset):
         """The next batch. It waits up to `timeout` for min_size, the ratio, or items that match.
 
         A `where` takes the place of the Learner's own, and {} stands for none. A batch of another
-        `batch_size` or `where` than the Learner's own is drawn on demand, never ahead.
+        `batch_size` than the Learner's own is drawn on demand. So is one of another `where`, until
+        several calls in a row have given the same.
 
         With `batches=K`, the result holds the next K batches, and every array has the shape
         (K, batch_size, ...), as `lax.scan` takes it. Each has the strata, mix and weights of a

@@ -24,15 +24,9 @@ DQN, TD3 = ROOT / "examples/apex_dqn.py", ROOT / "examples/jax_td3.py"
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frameworks")
     sources = copy_sources(folder / "sources")
-    frameworks = (
-        "torch",
-        "jax==0.10.2",
-        "optax==0.2.9",
-        "tensordict",
-        "gymnasium[mujoco]",
-        "mujoco==4.2.0",
-    )
-    return Installation(folder, "-c", CONSTRAINTS, f"{sources}[atari]", *frameworks)
+    frameworks = ("torch", "jax==0.10.2", "optax==0.2.9", "tensordict")
+    mujoco = ("gymnasium[mujoco]", "mujoco==4.2.0")
+    return Installation(folder, "-c", CONSTRAINTS, f"{sources}[atari]", *frameworks, *mujoco)
 
 
 def column(output, name):
