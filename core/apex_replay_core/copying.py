@@ -5,6 +5,8 @@ The threads last for one call, so there is none to stop at a fork or at the end 
 
 import _thread
 import contextlib
+import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -16,6 +18,8 @@ _MOST_THREADS = 4
 # With several parts for each, a thread that starts late or loses its core just takes fewer.
 _PARTS_PER_THREAD = 8
 _MIN_PART_BYTES = 3 << 19  # the kernels let go of the GIL only for work of over 1 MiB
+
+_Parts = list[functools.partial[None]]
 
 
 def is_worth_threads(size_bytes: int) -> bool:
@@ -32,32 +36,18 @@ def in_parts(work: Callable[[slice], None], rows: int, size_bytes: int) -> None:
         work(slice(0, rows))
         return
     count = min(threads * _PARTS_PER_THREAD, size_bytes // _MIN_PART_BYTES, rows)
-    parts = [slice(rows * n // count, rows * (n + 1) // count) for n in reversed(range(count))]
+    edges = [rows * number // count for number in range(count + 1)]
+    # Only the parts refer to `work`, so a thread that outlasts this call holds none of its memory.
+    parts = [functools.partial(work, slice(*ends)) for ends in itertools.pairwise(edges)]
     errors: list[BaseException] = []
-
-    def take_parts() -> None:
-        while True:
-            try:
-                part = parts.pop()
-            except IndexError:
-                return
-            work(part)
-
-    def help_out(busy: _thread.LockType) -> None:
-        with busy:
-            try:
-                take_parts()
-            except BaseException as error:
-                errors.append(error)
-
     locks = [threading.Lock() for _ in range(threads - 1)]
     try:
         for busy in locks:
             # The system may have no more threads, or Python may be shutting down.
             with contextlib.suppress(RuntimeError):
                 # Unlike `Thread.start`, this does not wait until the thread has a core.
-                _thread.start_new_thread(help_out, (busy,))
-        take_parts()
+                _thread.start_new_thread(_help, (parts, busy, errors))
+        _run_all(parts)
     finally:
         parts.clear()
         for busy in locks:
@@ -65,6 +55,23 @@ def in_parts(work: Callable[[slice], None], rows: int, size_bytes: int) -> None:
                 pass
     if errors:
         raise errors[0]
+
+
+def _run_all(parts: _Parts) -> None:
+    while True:
+        try:
+            part = parts.pop()
+        except IndexError:  # a test for an empty list could be outdated by the time of `pop`
+            return
+        part()
+
+
+def _help(parts: _Parts, busy: _thread.LockType, errors: list[BaseException]) -> None:
+    with busy:
+        try:
+            _run_all(parts)
+        except BaseException as error:
+            errors.append(error)
 
 
 def _cores() -> int:

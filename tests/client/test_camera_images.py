@@ -1,15 +1,22 @@
 """Camera images on every path: as floats that are stored as bytes, and in large batches."""
 
+import grpc
 import numpy as np
 import pytest
 
 import apex_replay as ar
 import images
 from apex_replay._recording.recorder import Recorder
+from apex_replay._values.nests import flatten_rows
 from apex_replay_core import copying
+from apex_replay_core.codec.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1 import replay_pb2_grpc
 from apex_replay_server import Local
+from apex_replay_server.dashboard import item_cards
 from apex_replay_server.table.store.merging import Merger
 from support import contents
+from watching import state_when
 
 STEPS = 150
 PIXELS = images.noise(np.random.default_rng(0), STEPS + 1, (3, 32, 16))
@@ -60,7 +67,7 @@ def insert_rows(replay, client, frames):
     for time in range(STEPS):
         rows = np.array([time])
         client.insert({"obs": frames[rows], "action": rows, "next_obs": frames[rows + 1]})
-        client.get(client.sample(1).key)
+        client.info()  # which stores the row, as a block of its own
 
 
 FILLS = {
@@ -123,6 +130,47 @@ def test_floats_come_back_from_the_disk_a_snapshot_and_an_export(serve, tmp_path
     with Local(min_size=1) as replay, ar.Client(replay) as client:
         assert client.import_from(tmp_path / "items.npz")
         assert_windows(client, WITH_ODD)
+
+
+@pytest.mark.slow
+def test_a_plain_answer_and_the_page_have_the_floats(serve):
+    server = serve(http_port=0, min_size=1)
+    floats = PIXELS[:9].astype(np.float32) / 255
+    with ar.Client(server.address) as client:
+        keys = client.insert({"obs": floats}, [0] * 8 + [1])
+        assert client.info().size_bytes < floats.nbytes / 3
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        (answer,) = replay_pb2_grpc.ReplayStub(channel).Get(
+            pb.GetRequest(keys=keys.tobytes(), plain=True)
+        )
+    assert answer.blocks[0].records == floats.tobytes()
+    card = state_when(server, lambda state: state["top_items"], "replay")["top_items"][0]
+    schema = Schema(flatten_rows({"obs": floats}, (), None)[0])
+    expected = item_cards._fields(schema, {("obs",): floats[8]})
+    assert card["pictures"] == expected["pictures"] != []
+
+
+@pytest.mark.slow
+def test_several_shards_give_the_floats_of_writers_with_different_scales(sharded_address):
+    frames = np.concatenate([FLOATS[:75], PIXELS[75:].astype(np.float32) * (1 / 255)])
+    with ar.Client(sharded_address) as client:
+        for times in np.random.default_rng(0).permutation(STEPS).reshape(-1, 5):
+            client.insert({"obs": frames[times], "action": times, "next_obs": frames[times + 1]})
+        assert_transitions(client.sample(200).data, frames)
+
+
+@pytest.mark.parametrize("desired", [FLOATS[0], WITH_ODD[40]], ids=["scaled", "odd"])
+def test_hindsight_puts_scaled_goals_in_place_of_any_others(desired):
+    with Local(min_size=1, seed=0) as replay, ar.Client(replay) as client:
+        with ar.StepActor(replay) as actor:
+            obs = [{"achieved_goal": frame, "desired_goal": desired} for frame in FLOATS[:21]]
+            for time in range(20):
+                actor.add(obs[time], time, 0.0, obs[time + 1], False, time == 19)
+        window = ar.Hindsight(lambda achieved, *_: np.zeros(len(achieved)), strategy="final")
+        batch = client.sample(30, window=window)
+    goals = np.where(batch.relabelled[:, None, None, None], FLOATS[20], desired)
+    assert 0 < batch.relabelled.sum() < 30
+    assert_bits(batch.obs["desired_goal"], goals)
 
 
 @pytest.mark.both

@@ -2,6 +2,7 @@
 
 import _thread
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -39,6 +40,17 @@ def test_four_threads_work_at_once_and_all_are_done_when_it_returns():
 
     copying.in_parts(work, 4, LARGE)
     assert done.all()
+
+
+def test_a_thread_that_starts_too_late_holds_none_of_the_works_memory(monkeypatch):
+    late = []
+    monkeypatch.setattr(_thread, "start_new_thread", lambda *thread: late.append(thread))
+    memory = np.zeros(8)
+    is_alive = weakref.ref(memory)
+    copying.in_parts(memory.__getitem__, 8, LARGE)
+    del memory
+    assert len(late) == 3
+    assert is_alive() is None
 
 
 def test_another_threads_error_reaches_the_caller():

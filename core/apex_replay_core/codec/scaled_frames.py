@@ -89,10 +89,10 @@ def from_floats(data: Bytes, offsets: Ints, size: int, dtype: np.dtype[Any]) -> 
     with np.errstate(all="ignore"):  # NaN and huge values give some byte, and then differ
         for start, floats in _chunks(data, offsets, size, dtype):
             own = frames[start : start + len(floats)]
-            rows = [0]
-            if number is not None:
-                rows = _convert(floats, number, own).any(axis=1).nonzero()[0].tolist()
-            for row in rows:
+            needs_search = np.ones(len(floats), np.bool_)
+            if number is not None:  # most frames have the scale of the last one
+                _convert(floats, number, own).any(axis=1, out=needs_search)
+            for row in np.flatnonzero(needs_search).tolist():
                 number = _convert_by_any(floats[row : row + 1], own[row : row + 1])
                 if number is None:
                     return None
