@@ -97,7 +97,7 @@ def load(
         restoring.set_columns(columns, stamp)
     if stored.schema:
         table.register(stored.schema)  # which stays when every item has left
-    restoring.finish(stored.head, _next_key(key_by_clock, stored.head))
+    restoring.finish(stored.head, next_key(key_by_clock, stored.head.next_key))
     if isinstance(table, Queue) and stored.leases:
         leased = leased_blocks(stored)
         for each in leased:
@@ -118,11 +118,12 @@ def leased_blocks(stored: TableReader) -> list[StoredBlock]:
     return stored.leased_blocks(leases.returned_spans + held)
 
 
-def _next_key(key_by_clock: int, stored: Head) -> int:
-    if key_by_clock > stored.next_key:
+def next_key(key_by_clock: int, stored_next_key: int) -> int:
+    """Where keys go on. The run that stored the table may have given out more after that."""
+    if key_by_clock > stored_next_key:
         return key_by_clock
     # The clock still has a say, so that two restores of one snapshot do not give out the same keys.
-    return stored.next_key + _KEYS_SKIPPED + (key_by_clock - stored.next_key) % _KEYS_SKIPPED
+    return stored_next_key + _KEYS_SKIPPED + (key_by_clock - stored_next_key) % _KEYS_SKIPPED
 
 
 def _for_table(each: StoredBlock) -> Stored:

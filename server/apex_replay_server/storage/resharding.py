@@ -26,6 +26,7 @@ from apex_replay_server.storage import directory, locking, modes
 from apex_replay_server.storage.contents import Writers
 from apex_replay_server.storage.directory import TABLE_PREFIX, Damage, Damaged, Manifest
 from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.loading import next_key
 from apex_replay_server.storage.new_folder import NewTableFolder
 from apex_replay_server.storage.params import StoredParams, latest_of
 from apex_replay_server.storage.placement import Placement
@@ -159,8 +160,9 @@ class Resharded:
             raise InvalidInput(f"table {table!r} has other fields on some shards than on others")
         self.size = sum(source.size for source in sources)
         # Above every old key, so that none of those names a new item.
-        serial = max(source.head.next_key // keys.STEP + 1 for source in sources)
-        serial = max(serial, keys.first_serial(table, now_s))
+        highest = max(source.head.next_key // keys.STEP + 1 for source in sources)
+        by_clock = keys.first_serial(table, now_s)
+        serial = next_key(keys.STEP * by_clock, keys.STEP * highest) // keys.STEP
         self.parts = [
             NewPart(self, index, _first_head(sources, index, count, serial))
             for index in range(count)
