@@ -106,6 +106,15 @@ def count_live(table: Table, key_range: range) -> int:
     return len(numbers) - holes
 
 
+def count_hidden(table: Table, item_keys: Ints) -> int:
+    """How many of these live items are used up, and stay only as a reader may give them back."""
+    items = table._parts.views.of_all
+    if items.size == table.size:
+        return 0
+    slots, _ = table._look_up(item_keys)
+    return len(slots) - int(np.count_nonzero(items.contains(slots)))
+
+
 def stored_now(table: Table, key_ranges: Sequence[range] | None = None) -> Iterator[StoredGroup]:
     """The items that are live at this call: all, or those in these rising ranges of keys.
 
