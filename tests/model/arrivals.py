@@ -10,7 +10,6 @@ from support import shard_of
 class _Owed:
     key: int  # of the drawn step
     last_key: int  # of the step that completed the window
-    came_with_a_late_end: bool
     may_be_passed_over: bool = False  # it failed a filter while a full batch went before it
 
 
@@ -21,24 +20,25 @@ class FreshReader:
     state: dict | None = None  # the learner's, after its last batch
     has_started: bool = False
     owed: list = field(default_factory=list)
-    # Keys that may come at any time or never, since a restart has lost the time of their late end.
+    unserved: set = field(default_factory=set)  # the keys of all that have arrived, and not come
+    # Those that may come at any time or never: after a reshard, shards go by the time of arrival.
     loose: set = field(default_factory=set)
+    goes_by_time: bool = False
 
     def note_steps(self, items):
         for item in sorted(items, key=lambda item: item.key):
-            self._owe(self._completed_by(item), item, is_late=False)
+            self._owe(self._completed_by(item), item)
             if item.is_last:
-                self._owe(self._cut_short_by(item), item, is_late=False)
+                self.note_end(item)
 
-    def note_late_end(self, item):
-        self._owe(self._cut_short_by(item), item, is_late=True)
+    def note_end(self, item):
+        self._owe(self._cut_short_by(item), item)
 
-    def note_restart(self):
-        self.loose |= {each.key for each in self.owed if each.came_with_a_late_end}
-        self.owed = [each for each in self.owed if not each.came_with_a_late_end]
-
-    def note_reshard(self):
-        self.has_started, self.owed, self.loose = False, [], set()
+    def note_reshard(self, new_keys, may_go_by_time):
+        self.goes_by_time |= may_go_by_time and self.has_started
+        self.unserved = {new_keys[key] for key in self.unserved & new_keys.keys()}
+        self.loose = set(self.unserved) if self.goes_by_time else set()
+        self.has_started, self.owed = False, []
 
     def check(self, table, where, served_keys, is_full):
         """For a batch's fresh rows. `is_full` says that it has no others."""
@@ -49,6 +49,7 @@ class FreshReader:
             return item in choices and last in item.steps_from_here()
 
         for key in served_keys:
+            self.unserved.discard(key)
             if key in self.loose:
                 self.loose.remove(key)
                 continue
@@ -65,11 +66,16 @@ class FreshReader:
         if not is_full:
             assert all(each.may_be_passed_over for each in self.owed), f"it still owes {self.owed}"
             self.owed = []
-        self.has_started = True
+        self.has_started, self.goes_by_time = True, False
 
-    def _owe(self, items, last, is_late):
+    def _owe(self, items, last):
+        keys = [item.key for item in items]
         if self.has_started:
-            self.owed += [_Owed(item.key, last.key, is_late) for item in items]
+            self.owed += [_Owed(key, last.key) for key in keys]
+        elif self.goes_by_time:
+            self.loose.update(keys)
+        if self.has_started or self.goes_by_time:
+            self.unserved.update(keys)
 
     @property
     def _steps(self):

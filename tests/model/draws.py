@@ -76,7 +76,7 @@ def count_uses(world, batch):
     """Checks the batch's `uses`, and removes from the model what it has used up."""
     table = world.table
     if not (limit := table.option("max_uses")):
-        assert not hasattr(batch, "uses")
+        assert not np.any(getattr(batch, "uses", 0))  # which a mix has for its other tables
         return
     drawn = drawn_items(world, batch)
     for uses, item in sorted(zip(batch.uses.tolist(), drawn, strict=True), key=lambda row: row[0]):
@@ -91,7 +91,7 @@ def count_uses(world, batch):
 
 def check_batch(world, batch, window, fields):
     drawn = drawn_items(world, batch)
-    data = {name: own for name, own in batch.data.items() if name not in ("uses", "fresh")}
+    data = {name: own for name, own in batch.data.items() if name not in ("uses", "fresh", "table")}
     check_data(world, drawn, data, window, fields)
     if isinstance(window, ar.Sequence | ar.Episode):
         keys = [[step.key if step else -1 for step in row] for row in _steps(drawn, window)]

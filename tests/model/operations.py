@@ -129,13 +129,14 @@ def add_an_episode_with_a_step_actor(world):
             actor.end_episode()
     steps[-1].is_last = True
     if table.fresh and steps[-1].key in table.items:
-        table.fresh.note_late_end(steps[-1])
+        table.fresh.note_end(steps[-1])
     world.accept_trim(may_trim=world.is_past("hard_capacity"))
 
 
 def _insert(world, values, names, last=False):
     table, rng = world.table, world.rng
-    td_errors = world.td_errors(len(values)) if rng.random() < 0.8 else None
+    has_default = rng.random() < 0.2 and not world.may_hold_used_up_items()
+    td_errors = None if has_default else world.td_errors(len(values))
     items = world.new_items(values, map(table.priority_for, td_errors or [None] * len(values)))
     if last:
         for step in dict(zip(names, items, strict=True)).values():
@@ -238,10 +239,8 @@ def _some_keys(world, count):
 
 
 def _check_count_of_live(world, keys, count):
-    """Until a reader's next request, a shard keeps the items whose last use it has given it."""
     live = len(world.table.live(keys))
-    may_be_held = world.table.used_up and not world.service.is_local
-    assert live <= count <= (len(set(keys) - {-1}) if may_be_held else live)
+    assert live <= count <= (len(set(keys) - {-1}) if world.may_hold_used_up_items() else live)
 
 
 def set_priorities(world, keys, td_errors):

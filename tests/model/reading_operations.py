@@ -96,6 +96,43 @@ def sample_update_and_write_with_a_learner(world):
     world.accept_trim(may_trim=False)
 
 
+def _tables_to_mix(world):
+    """The other tables that have items of the same kind."""
+    own = world.table
+    return [
+        name
+        for name, table in world.tables.items()
+        if table is not own and table.items and not table.is_queue
+        if table.has_steps == own.has_steps
+    ]
+
+
+@operation(8, when=lambda world: can_be_sampled(world) and _tables_to_mix(world))
+def sample_a_mix_and_write_to_it(world):
+    """With equal shares. Each table's rows must be those that it would give alone."""
+    names = [world.name, world.rng.choice(_tables_to_mix(world))]
+    tables, window = [world.tables[name] for name in names], ways.window(world)
+    options = ways.options(world, window)
+    if isinstance(window, ar.Episode) or (tables[1].has_steps and tables[1].option("max_uses")):
+        return  # the model would pad an Episode to its own table's longest
+    sizes = [table.largest_batch(window, options["where"], options["replace"]) for table in tables]
+    world.note(f"{names} {sizes} of {window} {options}")
+    if not (size := min(*sizes, 10)):
+        return
+    more = {"table": dict.fromkeys(names, 1), "prefetch": 0, "window": window}
+    with ar.Learner(world.service.address, batch_size=2 * size, **more, **options) as learner:
+        batch = learner.sample()
+        for index, world.name in enumerate(names):
+            own = batch[batch.table == index]
+            assert len(own) == size
+            check_draw(world, own, window, options)
+            if world.writable() and not world.may_lack_bytes():
+                keys = getattr(own, "step_key", own.key)
+                learner.write(keys, operations.write_to_the_model(world, keys))
+    for _ in world.each_table():
+        world.check_table()
+
+
 @operation(8, when=lambda world: world.table.is_queue and has_items(world))
 def take_from_a_queue(world):
     oldest = world.table.in_order()[: world.rng.choice([1, 3, 10])]

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 
 import apex_replay as ar
@@ -14,7 +15,9 @@ class _Service:
 
     def __init__(self, folder, seed):
         self._paths = (folder / str(number) for number in itertools.count())
-        self._seed, self.data_dir = seed, self.new_path()
+        # A table with no seed compacts a slice at a time, between other calls.
+        self.seed = None if os.environ.get("MODEL_UNSEEDED") else seed
+        self.data_dir = self.new_path()
         self.snapshot_path = self.new_path()
         self.replay = None
 
@@ -31,7 +34,7 @@ class InProcess(_Service):
     is_local, shard_counts, shards = True, (1,), 1
 
     def start(self, **options):
-        self.address = self.replay = Local(data_dir=self.data_dir, seed=self._seed, **options)
+        self.address = self.replay = Local(data_dir=self.data_dir, seed=self.seed, **options)
 
     def kill(self, rng, clients):
         """The directory, as it is between two calls, is what a kill then would have left."""
@@ -45,7 +48,7 @@ class InMemory(InProcess):
     has_disk = False
 
     def start(self, **options):
-        self.address = self.replay = Local(seed=self._seed, **options)
+        self.address = self.replay = Local(seed=self.seed, **options)
 
 
 class Sharded(_Service):
@@ -53,7 +56,7 @@ class Sharded(_Service):
 
     def start(self, **options):
         self.replay = Server(
-            port=0, shards=self.shards, data_dir=self.data_dir, seed=self._seed, **options
+            port=0, shards=self.shards, data_dir=self.data_dir, seed=self.seed, **options
         )
         self.address = self.replay.address
 

@@ -121,6 +121,11 @@ _SMALL_THRESHOLDS = {
     "storage.column_files.MIN_FILE_BYTES": 2000,
     "storage.snapshots.MIN_FILE_BYTES": 4000,
     "storage.snapshots.MIN_KEPT_BYTES": 0,
+    "table.index._MANY_JUMPS": 2,
+    "table.index._SLOTS_PER_JUMP": 10**9,
+    "table.front._LEAST_SORTED": 2,
+    "table.front._SPARE_LATE": 2,
+    "table.where.bucket_layout._PLACED_AT_ONCE": 16,
     "table.fresh._MOST_STEPS_AT_ONCE": 7,
     "table.where.bucket_layout._LEVEL": 1,
     "table.where.tested_fields._SLICE_ITEMS": 5,
@@ -194,7 +199,8 @@ def take_a_snapshot(world):
 def stop_and_resume(world):
     """A Local must then draw what it would have drawn."""
     take_a_snapshot(world)
-    way = world.service.is_local and can_be_sampled(world) and ways.way_to_sample(world)
+    is_repeatable = world.service.is_local and world.service.seed is not None
+    way = is_repeatable and can_be_sampled(world) and ways.way_to_sample(world)
     if not way:
         go_back_to_the_snapshot(world)
         return
@@ -285,7 +291,9 @@ def _take_new_keys(world, table, may_cut_episodes):
     assert sorted(values) == sorted(by_value), "other items are live"
     table.items, table.stale_keys = {}, []
     if table.fresh:
-        table.fresh.note_reshard()
+        old_keys = [by_value[value].key for value in values]
+        new_keys = dict(zip(old_keys, page.key.tolist(), strict=True))
+        table.fresh.note_reshard(new_keys, may_go_by_time=not world.service.is_local)
     world.store([by_value[value] for value in values], page.key.tolist(), table.has_steps)
     ages = [(item.shard, item.call) for item in table.in_order()]
     assert ages == sorted(ages), "the order of age has changed"

@@ -6,8 +6,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from apex_replay_server.table import evictors, fresh, stored_columns, uses, whole_windows
+from apex_replay_server.table.where.filtering import Filtering
 from model import operations, plain, services, table_operations
 from model.world import World
 
@@ -30,6 +33,8 @@ def run(service, seed, count, restart_weight=1.0):
         queue = plain.Table({"sampler": "fifo", "capacity": 40})
         writable = table_operations.writable_fields(world)
         world.tables["queue"] = queue.with_options({"writable": writable})
+    elif seed % 3 == 1:
+        world.tables["other"] = plain.Table(table_operations.first_options(world))
     world.history.append(f"start with {options}, and {world.shape}")
     try:
         world.start()
@@ -89,3 +94,41 @@ def test_a_local_with_no_data_directory_does_as_the_model_does(seed, folder):
 @pytest.mark.parametrize("seed", seeds(3))
 def test_shards_do_as_the_model_does(seed, folder):
     run(services.Sharded(folder, seed), seed, 150, _RESTART_WEIGHT_ON_SHARDS)
+
+
+def _nothing(*_):
+    return ()
+
+
+def _no_windows(*_):
+    return np.zeros(0, np.int64), np.zeros(0, np.int64)
+
+
+def _forgetting_earlier_uses(own, slots, *others, take=uses.Uses.take):
+    own._counts.set(slots, 0)
+    return take(own, slots, *others)
+
+
+MISTAKES = {
+    "a restart loses what was written": (stored_columns.StoredColumns, "restore", _nothing),
+    "a cut episode is drawn": (whole_windows.StartsWholeEpisode, "cut_off", _nothing),
+    "a filter misses writes": (Filtering, "_note_write", _nothing),
+    "the oldest leave, not the lowest": (
+        evictors.LowestPriority,
+        "victims",
+        evictors.Oldest.victims,
+    ),
+    "uses are counted only within a batch": (uses.Uses, "take", _forgetting_earlier_uses),
+    "an episode's tail is never fresh": (fresh._Cut, "cut_short_by", _no_windows),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(MISTAKES)[: int(os.environ.get("MODEL_MISTAKES", 1))])
+def test_the_model_finds_a_mistake(name, folder, monkeypatch):
+    monkeypatch.setattr(*MISTAKES[name])
+    with pytest.raises((AssertionError, pytest.fail.Exception)) as finding:  # noqa: PT012
+        for seed in range(60):
+            (own := folder / str(seed)).mkdir()
+            run(services.InProcess(own, seed), seed, 150)
+    print(finding.value.__notes__[-1].splitlines()[0], str(finding.value)[:80])

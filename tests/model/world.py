@@ -50,10 +50,8 @@ class World:
         }
         tables[self.name] |= changes or {}
         self.service.start(tables=tables, **service_options)
-        for name, table in self.tables.items():
+        for name in self.tables:
             self.connect(name)
-            if table.fresh:
-                table.fresh.note_restart()
 
     def connect(self, name):
         self.clients[name] = ar.Client(self.service.address, table=name, timeout=30)
@@ -99,8 +97,6 @@ class World:
                 if item and item.earlier_marks:
                     candidates = [item.marks, *sorted(item.earlier_marks)]
                     item.set_marks(self.marks_among(candidates, page.data, row))
-            if table.fresh:
-                table.fresh.note_restart()
 
     # New items
 
@@ -171,6 +167,13 @@ class World:
         # Deleted items stay in the log until that is written anew.
         items = len(self.table.items) + more_items + self.table.deleted + self.table.used_up
         return bool(limit) and items * item_bytes > limit // self.service.shards
+
+    def may_hold_used_up_items(self):
+        """A shard keeps one until its reader's next request.
+
+        Meanwhile it counts as live for an update, a write, the default priority and `episodes`.
+        """
+        return bool(self.table.used_up) and not self.service.is_local
 
     def accept_trim(self, may_trim, must_trim=False, lost=0, arriving=()):
         """Removes from the model as many items of each shard as the service has, by `evict`.
@@ -252,7 +255,9 @@ class World:
             numbers = dict(zip(items, page.episode.tolist(), strict=True))
             assert all(numbers[item] == numbers[item.before or item] for item in items)
             assert set(numbers.values()) == set(range(table.count_episodes()))
-        assert (info.size, info.episodes) == (len(items), table.count_episodes())
+        assert info.size == len(items)
+        held = table.used_up if self.may_hold_used_up_items() else 0
+        assert 0 <= info.episodes - table.count_episodes() <= held
         assert (info.inserted, info.deleted) == (table.inserted, table.deleted)
         assert info.used_up == table.used_up
         assert info.mass == pytest.approx(sum(table.masses(items).values()), rel=1e-9)
