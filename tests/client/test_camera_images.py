@@ -82,6 +82,7 @@ def test_a_table_of_floats_is_as_small_as_one_of_their_bytes(fill):
     assert stored_bytes(fill, FLOATS) < 1.02 * stored_bytes(fill, PIXELS)
 
 
+@pytest.mark.slow
 def test_frames_with_no_scale_do_not_make_floats_of_those_that_they_are_merged_with():
     fill = FILLS["merged steps"]
     assert stored_bytes(fill, WITH_ODD) < 1.25 * stored_bytes(fill, PIXELS)
@@ -193,6 +194,7 @@ def test_a_batch_that_several_threads_decode_is_the_same(address, client, frames
     assert batch.extras["note"].tolist() == [f"at {time}" for time in batch.action]
 
 
+@pytest.mark.slow
 def test_a_single_camera_is_sealed_in_short_blocks_that_are_not_merged_again(monkeypatch):
     frames = images.noise(np.random.default_rng(0), 61, (224, 224, 3))
     fresh = []
