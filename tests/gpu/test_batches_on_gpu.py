@@ -8,7 +8,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_core.dtypes import DTYPES
-from gpu import assert_moved, jax_on_gpu, needs_gpu, random_bits, torch
+from gpu import TORCH_DTYPES, assert_moved, jax_on_gpu, needs_gpu, on_host, random_bits, torch
 from support import assert_same
 
 pytestmark = [needs_gpu, pytest.mark.both]
@@ -40,12 +40,24 @@ def nested(client):
 
 @pytest.mark.parametrize("shape", [(), (3,), (20_001,)])
 def test_every_dtype(client, move, shape):
-    data = {name: random_bits(name, (9, *shape)) for name in DTYPES}
+    data = {name: random_bits(name, (9, *shape)) for name in TORCH_DTYPES}
     client.insert({"id": np.arange(9), **data})
     batch = client.sample(33)
     assert_moved(move(batch), batch)
-    for name in DTYPES:
+    for name in TORCH_DTYPES:
         assert_same(batch[name], data[name][batch.id])
+
+
+@pytest.mark.parametrize("non_blocking", [False, True])
+@pytest.mark.parametrize("stored", ["float64", "bfloat16", "float8_e4m3fn", "float8_e3m4"])
+@pytest.mark.parametrize("wanted", ["float32", "bfloat16"])
+def test_floats_are_cast_on_their_way(client, stored, wanted, non_blocking):
+    client.insert({"x": np.array([[0.5, -3, 12]]).astype(DTYPES[stored]), "id": [7]})
+    dtype = getattr(torch, wanted)
+    moved = client.sample(2).to("cuda", dtype=dtype, non_blocking=non_blocking)
+    assert (moved.x.dtype, moved.weight.dtype, moved.id.dtype) == (dtype, dtype, torch.int64)
+    assert moved.x.is_cuda
+    assert moved.x.tolist() == [[0.5, -3, 12]] * 2
 
 
 def test_nests_ragged_text_and_objects(client, nested, move):
@@ -69,15 +81,15 @@ def test_the_default_device_changes_nothing(nested):
     assert_moved(moved, nested)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", TORCH_DTYPES)
 def test_a_ragged_is_padded_and_indexed_on_the_gpu(client, dtype):
     client.insert({"x": ar.Ragged([random_bits(dtype, (n, 2), n) for n in (2, 0, 5)])})
     batch = client.sample(9)
     moved = batch.to("cuda").x
-    assert_same(moved.padded(1, 6).cpu().numpy(), batch.x.padded(1, 6))
-    assert_same(moved[3].cpu().numpy(), batch.x[3])
+    assert_same(on_host(moved.padded(1, 6)), batch.x.padded(1, 6))
+    assert_same(on_host(moved[3]), batch.x[3])
     for index in (slice(1, None), [8, 0, 0], np.arange(9) % 2 == 0):
-        assert_same(moved[index].values.cpu().numpy(), batch.x[index].values)
+        assert_same(on_host(moved[index].values), batch.x[index].values)
         assert moved[index].lengths.tolist() == batch.x[index].lengths.tolist()
 
 
@@ -142,7 +154,8 @@ def test_gradients_pass_through_a_move(client, move):
 
 def test_jax(client):
     jax = jax_on_gpu()
-    narrow = {n: random_bits(n, (3, 5)) for n, dtype in DTYPES.items() if dtype.itemsize < 8}
+    names = [name for name in DTYPES if hasattr(jax.numpy, name) and DTYPES[name].itemsize < 8]
+    narrow = {name: random_bits(name, (3, 5)) for name in names}
     client.insert({"x": ar.Ragged([[1, 2], [], [3]], "int32"), **narrow})
     batch = client.sample(9)
     moved = batch.apply(jax.device_put)

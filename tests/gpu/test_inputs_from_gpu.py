@@ -4,8 +4,19 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.dtypes import DTYPES
-from gpu import jax_on_gpu, keep_busy, needed, needs_gpu, on_stream, random_bits, torch
+from apex_replay_core.dtypes import DTYPES, NARROW_NAMES
+from gpu import (
+    TORCH_DTYPES,
+    as_tensor,
+    jax_on_gpu,
+    keep_busy,
+    needed,
+    needs_gpu,
+    on_host,
+    on_stream,
+    random_bits,
+    torch,
+)
 from support import assert_same, contents, map_nest, no_timed_sealing
 
 pytestmark = [needs_gpu, pytest.mark.both]
@@ -13,7 +24,7 @@ pytestmark = [needs_gpu, pytest.mark.both]
 
 def late(array):
     """A tensor that holds zeros until the GPU has done some other work."""
-    values = torch.tensor(array, device="cuda")
+    values = as_tensor(array).to("cuda")
     tensor = torch.zeros_like(values)
     keep_busy(0.001)
     return tensor.copy_(values)
@@ -34,6 +45,14 @@ def put(request):
     else:
         with on_stream("side" if request.param == "side_stream" else "default"):
             yield strided_with_grad if request.param == "strided_with_grad" else late
+
+
+@pytest.fixture
+def kept(request):
+    """A function that gives an array as a table keeps it, if that came through `put`."""
+    if request.node.callspec.params["put"] == "bfloat16":
+        return lambda array: array.astype(DTYPES["bfloat16"]) if array.dtype == "f4" else array
+    return np.asarray
 
 
 def floats(rng, *shape):
@@ -81,10 +100,10 @@ def steps(kind, envs, autoreset):
     ids=["Actor", "StepActor", "SequenceActor"],
 )
 def test_actors_store_what_they_would_of_numpy(
-    address, client, put, kind, options, envs, autoreset
+    address, client, put, kept, kind, options, envs, autoreset
 ):
     stored = []
-    for convert in (np.asarray, put):
+    for convert in (kept, put):
         client.clear()
         with no_timed_sealing(), kind(address, num_envs=envs, autoreset=autoreset, **options) as a:
             for step in steps(kind, envs, autoreset):
@@ -111,24 +130,29 @@ def test_a_simulator_that_overwrites_its_tensor(address):
 
 
 def test_an_insert_of_every_dtype(client):
-    data = {name: random_bits(name, (5, 3)) for name in DTYPES}
+    data = {name: random_bits(name, (5, 3)) for name in TORCH_DTYPES}
     assert_same(client.get(late(client.insert(map_nest(late, data)))), data)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
-def test_narrow_floats_become_float32(client, dtype):
-    values = np.float32([0.5, -3, 16])
-    keys = client.insert({"x": late(values).to(getattr(torch, dtype))})
-    assert_same(client.get(keys), {"x": values})
+@pytest.mark.parametrize("dtype", [name for name in NARROW_NAMES if name in TORCH_DTYPES])
+def test_narrow_floats_keep_every_bit(address, client, dtype):
+    values = random_bits(dtype, (4, 300_000))
+    tensor = late(values.T).T
+    with ar.StepActor(address) as actor:
+        for t in range(3):
+            actor.add(tensor[t], tensor[t, 0], 0.0, tensor[t + 1], False)
+    assert_same(contents(address).data["obs"], values[:3])
+    client.publish([tensor])
+    assert_same(on_host(client.fetch_params().to("cuda").data[0]), values)
 
 
-def test_an_insert_of_lists_ragged_rows_priorities_and_episodes(address, client, put):
+def test_an_insert_of_lists_ragged_rows_priorities_and_episodes(address, client, put, kept):
     rng = np.random.default_rng(0)
     x, rows = floats(rng, 3, 2), [floats(rng, count, 2) for count in (2, 0, 1)]
     data = {"x": put(x), "listed": [*map(put, x)], "ragged": ar.Ragged(map(put, rows))}
     client.insert(data, put(np.float32([1, -2, 4])), episode=put(np.int32([7, 7, 8])))
     table = contents(address)
-    assert_same(table.data, {"x": x, "listed": x, "ragged": ar.Ragged(rows)})
+    assert_same(table.data, {"x": kept(x), "listed": kept(x), "ragged": ar.Ragged(map(kept, rows))})
     assert table.priorities.tolist() == [1, 2, 4]
     assert table.episodes[0, 0] == table.episodes[1, 0] != table.episodes[2, 0]
 
@@ -159,11 +183,11 @@ def test_td_errors_and_params_are_copied_at_once(address, client):
     assert client.fetch_params().data["w"].tolist() == [3] * 8
 
 
-def test_params(address, client, put):
+def test_params(address, client, put, kept):
     rng = np.random.default_rng(0)
     params = {"w": floats(rng, 1500, 1500), "scale": floats(rng), "pair": (floats(rng, 2),)}
     client.publish(map_nest(put, params))
-    assert_same(client.fetch_params().data, params)
+    assert_same(client.fetch_params().data, map_nest(kept, params))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -177,6 +201,7 @@ def test_a_networks_state_makes_the_round_trip(address, dtype):
         learner.publish(source.state_dict())
         state = actor.wait_for_params().to("cuda").data
     assert all(tensor.is_cuda for tensor in state.values())
+    assert state["0.weight"].dtype == getattr(torch, dtype)
     target.load_state_dict(state)
     torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
 

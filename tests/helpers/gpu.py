@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay_core.dtypes import DTYPES
 from support import assert_same, map_nest
 
 # JAX would take most of the GPU's memory, which PyTorch needs too.
@@ -21,6 +22,7 @@ def needed(module):
 
 
 torch = needed("torch")
+TORCH_DTYPES = [name for name in DTYPES if hasattr(torch, name)]
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available(), reason="NOT TESTED: this needs a CUDA GPU"
 )
@@ -46,10 +48,24 @@ def on_stream(name):
 
 def random_bits(dtype, shape, seed=0):
     """Every pattern of bits, NaNs too, so that a conversion on the way would show."""
-    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    rng, dtype = np.random.default_rng(seed), DTYPES[dtype]
     if dtype == np.bool_:
         return rng.random(shape) < 0.5
     return rng.integers(256, size=(*shape, dtype.itemsize), dtype=np.uint8).view(dtype)[..., 0]
+
+
+def on_host(tensor):
+    """As `.cpu().numpy()`, which refuses bfloat16 and float8."""
+    dtype = DTYPES[str(tensor.dtype).removeprefix("torch.")]
+    flat = tensor.cpu().clone(memory_format=torch.contiguous_format).reshape(-1)
+    return flat.view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
+
+
+def as_tensor(array):
+    """A tensor on the CPU with the array's dtype and bits."""
+    array = np.array(array, order="C")
+    flat = torch.from_numpy(array.reshape(-1).view(np.uint8))
+    return flat.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def assert_moved(moved, batch, is_in_place=lambda tensor: tensor.is_cuda):
@@ -64,7 +80,7 @@ def assert_moved(moved, batch, is_in_place=lambda tensor: tensor.is_cuda):
         else:
             assert is_in_place(got)
             assert got.is_contiguous()
-            assert_same(got.cpu().numpy(), expected)
+            assert_same(on_host(got), expected)
 
     assert list(moved.data) == list(batch.data)
     map_nest(check, (moved.weight, moved.data), (batch.weight, batch.data))

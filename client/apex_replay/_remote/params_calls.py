@@ -15,13 +15,14 @@ import numpy as np
 from apex_replay._params import ChunkReader, Params, unpack
 from apex_replay._remote.grpc_transport import GrpcTransport
 from apex_replay._remote.shared_buffer import MIN_SHARED_BYTES, open_file
-from apex_replay_core import limits
 from apex_replay_core.arrays import Bytes
 from apex_replay_core.errors import Unavailable
 from apex_replay_core.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _IS_WRITTEN = pb.PublishParamsRequest(is_written=True).SerializeToString()
+# Twice this is no faster, and leaves a shard's heap 50 MB larger. A quarter takes twice the CPU.
+_CHUNK_BYTES = 1 << 20
 
 
 class OutOfReach(Exception):
@@ -82,8 +83,8 @@ def _messages(first: pb.PublishParamsRequest, pieces: list[Bytes]) -> Iterator[b
     """Each has a whole chunk, however small the pieces are."""
     size_bytes = sum(map(len, pieces))
     reader = ChunkReader(pieces)
-    room = np.empty(min(size_bytes, limits.CHUNK_BYTES), np.uint8)
-    for start in range(0, size_bytes or 1, limits.CHUNK_BYTES):
+    room = np.empty(min(size_bytes, _CHUNK_BYTES), np.uint8)
+    for start in range(0, size_bytes or 1, _CHUNK_BYTES):
         chunk = room[: size_bytes - start]
         reader.fill(chunk)
         yield framing.write_bulk(chunk.data, pb.PublishParamsRequest() if start else first)

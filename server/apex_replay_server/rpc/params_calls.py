@@ -6,9 +6,12 @@ themselves. It is sealed before it is published, so no late write can mix two ve
 
 import asyncio
 import contextlib
+import functools
 import mmap
 import os
+import queue
 import sys
+import threading
 import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -88,7 +91,7 @@ class ParamsCalls:
 
     @contextlib.asynccontextmanager
     async def _receiving(self, parts: AsyncIterator[ParamsPart]) -> AsyncIterator["_Upload"]:
-        """Checks the first request, and holds room for its params during the `with` block."""
+        """Checks the first request, and holds room while the `with` block takes the others."""
         first = await anext(parts, None)
         if first is None or not first.request.HasField("nest"):
             raise InvalidInput("nest is missing from the first request")
@@ -149,39 +152,47 @@ class _Upload:
                 fcntl.fcntl(offer.fd, _ADD_SEALS, _SEALS_OF_SIZE)
                 self.offer = offer
         self.data = np.empty(0 if self.offer else size_bytes, np.uint8).data
+        self._filled_bytes = 0
+        self._started_at = time.monotonic()
+        self._append(first.chunk)
 
     async def receive(self, rest: AsyncIterator[ParamsPart]) -> None:
-        wanted = self._size_bytes
-        size = 0
         is_written = False
-        part: ParamsPart | None = self.first
-        started = time.monotonic()
-        while part is not None:
-            if part.request.is_written and self.offer and part is not self.first:
-                is_written = True
-            start, size = size, size + len(part.chunk)
-            if size > wanted:
-                break
-            self._write(start, part.chunk)
-            behind_s = max(time.monotonic() - started - size / limits.SLOWEST_BYTES_PER_S, 0)
-            try:
-                async with asyncio.timeout(limits.PARAMS_WAIT_S - behind_s):
-                    part = await anext(rest, None)
-            except TimeoutError:
-                raise Unavailable("the caller stopped sending halfway through its params") from None
-        needed = 0 if is_written else wanted
-        if size != needed:
-            raise InvalidInput(f"the chunks hold {size} bytes, but the nest needs {needed}")
+        while part := await self._next(rest):
+            self._append(part.chunk)
+            is_written |= part.request.is_written
+        if self._filled_bytes < self._size_bytes and not (is_written and self.offer):
+            raise self._wrong_size()
         if self.offer:
-            self._seal(self.offer.fd)
+            await self._seal(self.offer.fd)
 
-    def _write(self, start: int, chunk: Buffer) -> None:
+    async def _next(self, rest: AsyncIterator[ParamsPart]) -> ParamsPart | None:
+        due_at = self._started_at + self._filled_bytes / limits.SLOWEST_BYTES_PER_S
+        try:
+            async with asyncio.timeout(limits.PARAMS_WAIT_S - max(time.monotonic() - due_at, 0)):
+                return await anext(rest, None)
+        except TimeoutError:
+            raise Unavailable("the caller stopped sending halfway through its params") from None
+
+    def _append(self, chunk: Buffer) -> None:
+        start = self._filled_bytes
+        self._filled_bytes += len(chunk)
+        if self._filled_bytes > self._size_bytes:
+            raise self._wrong_size()
         if self.offer is None:
-            self.data[start : start + len(chunk)] = chunk
-        elif os.pwrite(self.offer.fd, chunk, limits.SHARE_HEADER_BYTES + start) != len(chunk):
-            raise Unavailable("the shard has no memory for the params; try again")
+            self.data[start : self._filled_bytes] = chunk
+            return
+        with contextlib.suppress(OSError):
+            if os.pwrite(self.offer.fd, chunk, limits.SHARE_HEADER_BYTES + start) == len(chunk):
+                return
+        raise Unavailable("the shard has no memory for the params; try again")
 
-    def _seal(self, descriptor: int) -> None:
+    def _wrong_size(self) -> InvalidInput:
+        return InvalidInput(
+            f"the chunks hold {self._filled_bytes} bytes, but the nest needs {self._size_bytes}"
+        )
+
+    async def _seal(self, descriptor: int) -> None:
         if sys.platform == "linux":
             try:
                 fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_OF_BYTES)
@@ -189,5 +200,23 @@ class _Upload:
                 raise InvalidInput("the shared file is mapped; write it with no mapping") from None
             # Before Linux 6.7, a sealed file cannot be mapped as shared, even to read it.
             memory = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
-            weakref.finalize(memory, self._stack.pop_all().close)
-            self.data = memoryview(memory)[limits.SHARE_HEADER_BYTES :]
+            array = np.frombuffer(memory, np.uint8)
+            weakref.finalize(array, _unwanted_files().put, (memory, self._stack.pop_all()))
+            self.data = array.data[limits.SHARE_HEADER_BYTES :]
+            # Pages count in the shard's resident memory, which users size it by, only once read.
+            await asyncio.to_thread(array[:: mmap.PAGESIZE].max)
+
+
+@functools.cache
+def _unwanted_files() -> queue.SimpleQueue[tuple[mmap.mmap, contextlib.ExitStack]]:
+    """A thread unmaps and closes what is put here, since freeing 300 MB takes 40 ms."""
+    files = queue.SimpleQueue[tuple[mmap.mmap, contextlib.ExitStack]]()
+
+    def keep_closing() -> None:
+        while True:
+            memory, closer = files.get()
+            del memory
+            closer.close()
+
+    threading.Thread(target=keep_closing, name="free params", daemon=True).start()
+    return files
