@@ -104,7 +104,11 @@ class Plan:
         if not any(each.size for each in stats):  # as another thread has just heard
             stats = [pb.Stats(size=1)] * len(stats)
         is_distinct = memory.is_distinct(spec)
-        is_merged = is_distinct and len(shards) > 1 and self._needs_offers(columns)
+        if is_distinct:
+            is_merged = len(shards) > 1 and self._needs_offers(columns)
+        else:
+            is_one_batch = len(sizes) == 1 and len(shards) > 1
+            is_merged = is_one_batch and reader.supply.is_drained_fast(memory, spec)
         replace = is_merged or not is_distinct
         split = splitting.split(stats, sizes, spec.stratified, replace, reader.rng)
         counts = split.counts

@@ -10,7 +10,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Local
-from support import assert_distribution, eventually
+from support import assert_distribution, eventually, shard_of
 from waiting import assert_times_out
 
 
@@ -54,6 +54,35 @@ def test_distinct_items_of_all_shards_are_drawn_one_after_another(sharded_addres
         assert client.info().sampled <= 2 * (2000 + 64)  # and not all that were offered
     pairs = masses[:, None] / 16 * masses / (16 - masses[:, None]) * (1 - np.eye(5))
     assert_distribution(counts.reshape(-1), pairs.reshape(-1))
+
+
+@pytest.mark.slow
+def test_rows_that_a_spent_item_leaves_go_to_all_shards_by_their_masses(serve):
+    address = serve(shards=2, max_uses=2, alpha=1, epsilon=0).address
+    with ar.Client(address) as client:
+        keys = np.concatenate([client.insert({"id": [item]}, [1]) for item in range(300)])
+        by_shard = [keys[shard_of(keys) == shard] for shard in range(2)]
+        client.update(by_shard[0][:1], [1e30])
+        client.update(by_shard[1], np.full(len(by_shard[1]), 3))
+        batch = client.sample(202, beta=0)
+    assert batch.key[:2].tolist() == [by_shard[0][0]] * 2
+    assert batch.uses[:2].tolist() == [1, 2]
+    assert np.allclose(batch.probability[2:] * 1e30, np.where(shard_of(batch.key[2:]), 3, 1))
+
+    rng = np.random.default_rng(0)
+
+    def rows_from_shard_0():
+        """By the plain rule: one draw after another."""
+        masses = np.repeat([1.0, 3.0], [len(by_shard[0]) - 1, len(by_shard[1])])
+        uses = np.zeros(len(masses))
+        for _ in range(200):
+            left = (masses * (uses < 2)).cumsum()
+            uses[left.searchsorted(rng.random() * left[-1], "right")] += 1
+        return uses[: len(by_shard[0]) - 1].sum()
+
+    expected = [rows_from_shard_0() for _ in range(60)]
+    found = np.count_nonzero(shard_of(batch.key[2:]) == 0)
+    assert abs(found - np.mean(expected)) < 7 * np.std(expected) < 200 - np.mean(expected)
 
 
 @pytest.mark.parametrize(
