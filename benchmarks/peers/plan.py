@@ -67,6 +67,9 @@ TIMED = {
     "robots": Timed(
         "One step of 4,096 environments", "sb3", {"robot": 1 << 20}, {OURS: 3, LOCAL: 2}
     ),
+    "extend": Timed(
+        "128 steps of 1,024 environments", "sb3-rollouts", {"robot": 1 << 20}, {LOCAL: 1.5}
+    ),
     "steps": Timed("One step of an actor", ITEM_TABLE, ITEMS, {STEP_TABLE: 1}),
     "n_step": Timed("A batch of 3-step items", ITEM_TABLE, ITEMS, {STEP_TABLE: 1.66}),
     "slices": Timed(
@@ -159,6 +162,7 @@ SYSTEMS = {
         (
             "loop",
             "robots",
+            "extend",
             "slices",
             "hindsight",
             "row",
@@ -214,6 +218,7 @@ SYSTEMS = {
         "peer", "cpprb_single_rows", single_rows.CASE_NAMES, "cpprb", environment=_FOR_PEERS
     ),
     "sb3": System("peer", "sb3", ("robots", "hindsight"), "sb3", environment=_FOR_PEERS),
+    "sb3-rollouts": System("peer", "sb3_simulators", ("extend",), "sb3", environment=_FOR_PEERS),
     "torchrl": System("peer", "torchrl", ("learner", "slices"), "torchrl", environment=_FOR_PEERS),
     "torchrl-uniform": System(
         "peer", "torchrl", ("slices",), "torchrl", {"uniform": True}, _FOR_PEERS

@@ -5,6 +5,7 @@ from . import (
     ours_rollouts,
     ours_served,
     ours_single_rows,
+    ours_simulators,
     ours_timed,
     ours_windows,
     ours_world_models,
@@ -13,3 +14,4 @@ from . import (
 CASES = ours_served.CASES | ours_timed.CASES | ours_windows.CASES | ours_rollouts.CASES
 CASES |= ours_world_models.CASES | ours_choosing.CASES
 CASES |= ours_single_rows.CASES
+CASES |= ours_simulators.CASES
