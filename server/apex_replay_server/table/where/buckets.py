@@ -34,6 +34,7 @@ class Buckets(BucketLayout, Population):
     def __init__(self, view: View, tested: TestedFields, ranges: Ranges) -> None:
         super().__init__(view, tested, ranges)
         self.sampler = view.sampler
+        self._is_chosen = False  # the tree is masked for `ranges`
 
     def narrow(self, ranges: Ranges, batches: int) -> Population:
         was_chosen = self._is_chosen and ranges == self.ranges
@@ -152,7 +153,7 @@ class Buckets(BucketLayout, Population):
     def _allocate(self, level: int, buckets: int) -> None:
         super()._allocate(level, buckets)
         self._wasted_tests = 0
-        self._is_chosen: bool = False  # the tree is masked for `ranges`
+        self._is_chosen = False
         # The rest is of the chosen items.
         self._is_touched = np.zeros(0, np.bool_)  # the buckets that are not outside
         self._chosen_masses = np.zeros(0)  # of each bucket
