@@ -5,8 +5,10 @@ import itertools
 import logging
 import sys
 
+import brax.envs
 import gymnasium as gym
 import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -130,8 +132,33 @@ def true_steps_of(rollout, is_stored):
     return sorted(found)
 
 
+class Cart(brax.envs.Env):
+    """A mass on a rail, in MJX. Its episode terminates once it is over 0.05 from the middle."""
+
+    observation_size = 2
+    action_size = 1
+    backend = "mjx"
+
+    def __init__(self, **_):
+        self._model = mjx.put_model(mujoco.MjModel.from_xml_string(CART))
+
+    def reset(self, rng):
+        zero = jnp.zeros(())
+        return brax.envs.State(mjx.make_data(self._model), jnp.zeros(2), zero, zero)
+
+    def step(self, state, action):
+        data = mjx.step(self._model, state.pipeline_state.replace(ctrl=action))
+        obs = jnp.concatenate([data.qpos, data.qvel])
+        done = (abs(obs[0]) > 0.05).astype(jnp.float32)
+        return state.replace(pipeline_state=data, obs=obs, reward=obs[0], done=done)
+
+
 def check_brax(page):
-    """Runs the manual's example, and plays on with a diverging environment."""
+    """Runs the manual's example, and plays on with a diverging environment.
+
+    Brax's own pendulum takes a minute to compile, so its wrappers get the cart instead.
+    """
+    brax.envs.register_environment("inverted_pendulum", Cart)
     names = {}
     exec(page, names)
     size = ar.Client(names["replay"]).info().size
@@ -140,7 +167,7 @@ def check_brax(page):
     rollout = names["play"](names["state"], jax.random.key(2))[1]
     obs, action, reward, next_obs, terminated, truncated = rollout
     reward = reward.at[5:9, 3].set(np.nan)
-    valid = jax.numpy.isfinite(reward)
+    valid = jnp.isfinite(reward)
     assert terminated.any()
     assert truncated.any()
     with Local() as replay:
@@ -148,25 +175,21 @@ def check_brax(page):
             actor.extend(obs, action, reward, next_obs, terminated, truncated, valid=valid)
         columns = [np.asarray(a) for a in (obs, action, next_obs, reward, terminated, truncated)]
         assert stored_steps(replay) == true_steps_of(columns, np.asarray(valid & ~truncated))
-        # The pole's angle passes 0.2 only in a last observation, and starts near 0.
-        batch = ar.Client(replay).sample(512, window=ar.NStep(1))
-    is_jump = np.abs(batch.next_obs[:, 1] - batch.obs[:, 1]) > 0.15
-    assert is_jump.any()
-    assert not batch.discount[is_jump].any()
+        batch = ar.Client(replay).sample(512, window=ar.NStep(3))
+    # Only a reset gives an observation of zeros, and no target may count its value.
+    leads_to_reset = ~batch.next_obs.any(axis=1)
+    assert leads_to_reset.any()
+    assert not batch.discount[leads_to_reset].any()
 
 
-def check_mjx():
-    model = mjx.put_model(mujoco.MjModel.from_xml_string(CART))
-    start = mjx.make_data(model)
+def check_mjx_with_own_resets():
+    cart = Cart()
+    start = cart.reset(None)
 
-    def observe(data):
-        return jax.numpy.concatenate([data.qpos, data.qvel])
-
-    def step(data, action):
-        after = mjx.step(model, data.replace(ctrl=action))
-        is_out = abs(after.qpos[0]) > 0.05
-        reset = jax.tree.map(lambda new, old: jax.numpy.where(is_out, new, old), start, after)
-        return reset, (observe(data), action, observe(after), after.qpos[0], is_out, observe(reset))
+    def step(state, action):
+        after = cart.step(state, action)
+        reset = jax.tree.map(lambda new, old: jnp.where(after.done, new, old), start, after)
+        return reset, (state.obs, action, after.obs, after.reward, after.done, reset.obs)
 
     actions = np.random.default_rng(0).uniform(-1, 1, (40, ENVS, 1)).astype(np.float32)
     play = jax.vmap(lambda own: jax.lax.scan(step, start, own)[1], in_axes=1, out_axes=1)
@@ -190,5 +213,5 @@ if __name__ == "__main__":
     check_mujoco_as_cleanrl_sets_it_up()
     check_vector_wrappers()
     check_brax(sys.argv[1])
-    check_mjx()
+    check_mjx_with_own_resets()
     print("all checks passed")

@@ -30,15 +30,15 @@ class Rollout:
 
     def __init__(self, given: Arguments, valid: Any, autoreset: Autoreset) -> None:
         self._autoreset = autoreset
-        self._first: tuple[str, int] | None = None  # the first part with steps, and how many
+        self._first_name = ""  # of the first part that has steps
+        self._steps = 0
         named = zip(ARGUMENTS, (*given[:-1], _used_part(given[-1])), strict=True)
         self._arguments = tuple(map_parts(self._with_steps, *pair) for pair in named)
         self._valid = map_parts(self._with_steps, "valid", valid)
-        if self._first is None:
+        if not self._first_name:
             raise InvalidInput(
                 "no argument of extend() has a leading axis of steps; give one step to add()"
             )
-        self._steps = self._first[1]
         if (is_kept := self._kept_rows()) is not None:
             check_numbers(self._arguments, is_kept)
 
@@ -61,11 +61,14 @@ class Rollout:
             part = to_array(name, part)
         if isinstance(part, np.ndarray) and not part.ndim:
             return part[()]
-        self._first = first_name, steps = self._first or (name, len(part))
-        if len(part) != steps:
+        if not self._first_name:
+            self._first_name = name
+            self._steps = len(part)
+        if len(part) != self._steps:
             raise InvalidInput(
-                f"{name} has {len(part):,} steps, but {first_name} has {steps:,}. Each array needs "
-                "a leading axis of time. A list has a value for each step, but a tuple is a nest."
+                f"{name} has {len(part):,} steps, but {self._first_name} has {self._steps:,}. Each "
+                "array needs a leading axis of time. A list has a value for each step, but a tuple "
+                "is a nest."
             )
         return part
 
@@ -105,6 +108,6 @@ def _of_step(name: str, value: Any, step: int) -> Any:
             return part[step : step + 1]
         if isinstance(part, Objects):
             return Objects(part._values[step : step + 1])
-        return part[step] if isinstance(part, _BY_STEP) else part
+        return part[step] if isinstance(part, np.ndarray | list) else part
 
     return map_parts(pick, name, value)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # The first step waits this long for the table's schema, to be refused at once if it does not fit.
 _FIRST_LOOK_S = 2.0
-# An actor that drops takes that look when it is made, and at its first step only this one.
+# An actor that drops waits that long when it is made, and at its first step only this long.
 _GLANCE_S = 0.01
 
 
@@ -72,9 +72,8 @@ class StepSender(Sealer):
 
     def extend(self, arguments: Arguments, valid: Any) -> None:
         self.guard.check()
-        for number, (step, own_valid) in enumerate(
-            Rollout(arguments, valid, self.recipe.autoreset)
-        ):
+        rollout = Rollout(arguments, valid, self.recipe.autoreset)
+        for number, (step, own_valid) in enumerate(rollout):
             try:
                 if own_valid is None:
                     self.add(step)

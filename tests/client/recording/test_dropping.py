@@ -220,7 +220,7 @@ def test_old_steps_are_sealed_while_the_service_is_still_looked_for():
     """Or else the log would fill, and one `add` would take long to seal all of it."""
     is_over = threading.Event()
     with dropping_actor(f"127.0.0.1:{free_port()}", timeout=0.1) as actor:
-        with mock.patch.object(RemoteWriter, "_find", lambda _: is_over.wait()):
+        with mock.patch.object(RemoteWriter, "_find", side_effect=is_over.wait):
             add_episodes(actor, 0, 3)
             eventually(lambda: actor._sender.writer.backlog.items())
             is_over.set()

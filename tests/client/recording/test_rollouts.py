@@ -50,7 +50,8 @@ def test_random_rollouts_equal_a_reconstruction(shared_either, kind, mode, envs)
         assert_reconstructed(address, kind, run.tapes)
 
 
-@pytest.mark.parametrize(("kind", "mode"), CASES[::2] + CASES[3::4])
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "mode"), CASES)
 def test_an_actor_goes_on_from_its_state_after_any_step(kind, mode):
     run = made_up(1, mode, 3, 12, invalid=0.25)
     with Local() as replay:
