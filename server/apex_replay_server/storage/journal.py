@@ -168,7 +168,9 @@ class Journal:
         self._check_synced()
         self._commits.note_removals()
         head = self._commits.head()
-        head.deleted += len(item_keys)
+        used_up = saving.count_hidden(self._table, item_keys)
+        head.used_up += used_up
+        head.deleted += len(item_keys) - used_up
         yield from self._commits.log_deletion(item_keys, head, self._log.append)
 
     def note_priorities(self, item_keys: Ints) -> None:
