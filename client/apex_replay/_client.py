@@ -23,6 +23,7 @@ from apex_replay._transfer.import_options import Progress, no_progress
 from apex_replay._values.convert import (
     choice_option,
     flag,
+    key_array,
     key_column,
     path_option,
     real_option,
@@ -394,7 +395,15 @@ class Client(BaseClient):
         return self._guard.deadline()
 
     def _checked_keys(self, batch_or_keys: Any) -> NDArray[np.int64]:
-        return key_column(keys_in(batch_or_keys, self._backend.table))
+        keys = key_array(keys_in(batch_or_keys, self._backend.table))
+        if isinstance(batch_or_keys, Batch):  # which may hold several
+            return keys.reshape(-1)
+        if keys.shape[1:] not in ((), (1,)):
+            raise InvalidInput(
+                f"keys has shape {keys.shape}, but must have one axis; for the steps of windows, "
+                "pass step_key[step_key >= 0]"
+            )
+        return key_column(keys)
 
     @contextlib.contextmanager
     def _backend_for_all_tables(self) -> Iterator[Backend]:

@@ -191,8 +191,8 @@ class Learner(BaseClient, _Dataset):
         """As `Client.write`, but it checks at once, and sends in the background with the updates.
 
         The arrays may be changed as soon as it returns, so for a service it copies them. It need
-        not copy JAX's arrays, or any that nothing else refers to. It waits, up to `timeout`, while
-        256 MiB of earlier writes are on their way.
+        not copy an array that nothing else refers to, or what it has read from an accelerator. It
+        waits, up to `timeout`, while 256 MiB of earlier writes are on their way.
         """
         self._guard.check()
         new = NewValues(values)

@@ -139,3 +139,16 @@ def test_an_empty_table_gives_no_batch_and_bad_arguments_are_refused_at_the_call
     ]:
         with pytest.raises(ar.InvalidInput, match=problem):
             client.epoch(4, **options)
+
+
+def test_get_follows_a_table_that_another_client_has_cleared(client, address):
+    """A get goes by the schema that it last heard of, until an answer shows another."""
+    with ar.Client(address) as other:
+        for data in {"a": [1], "b": [2]}, {"b": [3], "a": [4]}, {"c": [0.5]}:
+            other.clear()
+            keys = other.insert(data)
+            got = client.get(keys)
+            assert [(name, own.tolist()) for name, own in got.items()] == list(data.items())
+        other.clear()
+        with pytest.raises(ar.InvalidInput, match="is empty"):
+            client.get(keys)

@@ -93,6 +93,22 @@ def test_each_batch_has_its_own_strata_and_weights(serve, prefetch):
     np.testing.assert_allclose(stack.weight, least / stack.priority, rtol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.service_only
+@on_demand_and_ahead
+def test_stacks_that_share_a_rounds_memory_have_their_own_rows(client, address, prefetch):
+    ids = np.arange(50)
+    rows = [[each] * (each % 4) for each in ids.tolist()]
+    keys = client.insert({"id": ids, "wide": ids.repeat(999).reshape(50, -1), "x": ar.Ragged(rows)})
+    with ar.Learner(address, batch_size=8, prefetch=prefetch) as learner:
+        stacks = [learner.sample(batches=count) for count in [6] * 30 + [None, 4, 4, 7, 2]]
+    for stack in stacks:
+        assert (keys[stack.id] == stack.key).all()
+        assert (stack.wide == stack.id[..., None]).all()
+        assert [row.tolist() for row in stack.x] == [rows[each] for each in stack.id.flat]
+        stack.wide[:] = stack.id[:] = stack.x.values[:] = -1  # which must reach no other
+
+
 def test_each_batch_of_a_mix_has_its_shares_and_takes_updates_and_writes(serve):
     address = serve(tables={"a": {}, "b": {}}, writable=["value"]).address
     with ar.Client(address, table="a") as a, ar.Client(address, table="b") as b:
@@ -169,6 +185,15 @@ def test_a_timeout_costs_no_part_of_the_ratio_and_no_fresh_item(serve, prefetch,
     if fresh_first:
         assert stack.id.tolist() == [[4, 5, 6, 7], [8, 9, 10, 11]]
         assert stack.fresh.all()
+
+
+def test_delete_takes_several_batches(client, address):
+    insert(client, 0, 4)
+    with ar.Learner(address, batch_size=4, replace=False) as learner:
+        stack = learner.sample(batches=2)
+    with pytest.raises(ar.InvalidInput, match="must have one axis"):
+        client.delete(stack.key)
+    assert client.delete(stack[:, :1]) == len(set(stack.id[:, 0]))
 
 
 def test_a_bad_count_or_beta_draws_nothing(client, address):

@@ -25,8 +25,8 @@ def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frameworks")
     sources = copy_sources(folder / "sources")
     frameworks = ("torch", "jax==0.10.2", "optax==0.2.9", "tensordict")
-    mujoco = ("gymnasium[mujoco]", "mujoco==4.2.0")
-    return Installation(folder, "-c", CONSTRAINTS, f"{sources}[atari]", *frameworks, *mujoco)
+    simulators = ("gymnasium[mujoco]", "mujoco==4.2.0", "mujoco-mjx==4.2.0", "brax==0.14.2")
+    return Installation(folder, "-c", CONSTRAINTS, f"{sources}[atari]", *frameworks, *simulators)
 
 
 def column(output, name):
@@ -45,11 +45,17 @@ def test_the_manuals_changes_to_a_cleanrl_script(installed):
     assert installed.python(job) == "all checks passed"
 
 
+def test_actors_take_mujoco_brax_and_mjx(installed):
+    job = Path(__file__).with_name("simulator_job.py")
+    assert installed.python(job, script_of("docs/simulators.md")).endswith("all checks passed")
+
+
 def test_the_manuals_code_passes_strict_mypy_and_mistakes_do_not(installed, tmp_path):
     assert_just_the_mistakes_are_errors(installed, tmp_path)
     scripts = {page.stem.lower() + "_page": script_of(page) for page in PAGES if script_of(page)}
     # Each recipe stands alone, and the page on clusters needs Ray, which is checked apart.
     del scripts["cluster_page"], scripts["recipes_page"]
+    del scripts["simulators_page"]  # Brax has no types
     for page in ADAPTER_PAGES:  # whose frameworks are not here
         del scripts[f"{Path(page).stem}_page"]
     preamble, *recipes = (code(part, "python") for part in RECIPES.split("\n## "))

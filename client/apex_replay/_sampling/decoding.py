@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 
 from apex_replay._sampling import batch_fields
-from apex_replay._sampling.columns import Columns, data_of
+from apex_replay._sampling.columns import Columns, Recycler, data_of
 from apex_replay._sampling.episode_rows import EpisodeRows
 from apex_replay._sampling.placing import Placement
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.supply import TableShards
+from apex_replay._values import variable
+from apex_replay._values.ragged import Ragged
 from apex_replay_core import windows
 from apex_replay_core.arrays import Array, Ints, check_count
 from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.nest import RAGGED
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import select
+from apex_replay_core.codec.values import ValueColumn
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -60,16 +64,19 @@ class Decoder:
             columns.fill(own, count, None if rows is None else rows[end - count : end])
         self._reader.sent_item_bytes = columns.received_bytes // total
         step_keys = self._step_keys(heads, placement)
+        arrays = columns.arrays
+        if schema.variable and total > size:
+            arrays = [_read_if_ragged(column, total, recycler) for column in arrays]
         items: list[BatchItems] = []
         for start in range(0, total, size):
             part = slice(start, start + size)
-            data = columns.data(part)
+            data = data_of(schema, arrays, part, recycler)
             fetched = None
             if self._wanted and self._wanted != self.names:
                 fetched = data
                 wanted = select(schema, self._wanted)
-                arrays = [columns.arrays[field] for field in wanted.fields]
-                data = data_of(wanted.schema, arrays, part, recycler)
+                chosen = [arrays[field] for field in wanted.fields]
+                data = data_of(wanted.schema, chosen, part, recycler)
             items.append((data, fetched, None if step_keys is None else step_keys[part].copy()))
         return items
 
@@ -146,6 +153,28 @@ class Decoder:
         if schema is not self._schemas[table]:
             view.schema = schema
         return schema
+
+
+class _RaggedColumn:
+    """A Ragged field of all of a round's batches. A slice of its items is a view."""
+
+    def __init__(self, whole: Ragged) -> None:
+        self._values = whole.values
+        self._lengths = whole.lengths.reshape(whole._shape)
+        self._starts = whole._edges[:: len(whole) // len(self._lengths)].tolist()
+
+    def __getitem__(self, items: slice) -> Ragged:
+        values = self._values[self._starts[items.start] : self._starts[items.stop]]
+        return Ragged._of(values, self._lengths[items])
+
+
+def _read_if_ragged(column: Any, items: int, recycler: Recycler) -> Any:
+    """One copy for a round is faster than one for each batch, since each empties the caches."""
+    if isinstance(column, ValueColumn) and (kind := column.field.variable) and kind.kind == RAGGED:
+        whole = variable.read(column, slice(items), recycler.flat)
+        assert isinstance(whole, Ragged)
+        return _RaggedColumn(whole)
+    return column
 
 
 def joined(

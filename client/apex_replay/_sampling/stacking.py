@@ -84,6 +84,8 @@ class _Stacker:
     def _joined(self, parts: Sequence[Array]) -> Array:
         if len(parts) == 1:
             return parts[0]
+        if (whole := _whole_of(parts)) is not None:
+            return whole
         return np.concatenate(parts, out=self._empty(parts, parts[0].shape[1:]))
 
     def _padded(self, parts: Sequence[Array], fill: Any) -> Array:
@@ -114,3 +116,19 @@ class _Stacker:
         if isinstance(part, Ragged):
             return Ragged, part.values.dtype, part.values.shape[1:]
         return len(part or ())  # of a tuple
+
+
+def _whole_of(parts: Sequence[Array]) -> Array | None:
+    """A view of all the parts, if they follow each other in memory, as those of one round do."""
+    first = parts[0]
+    base = first.base
+    if type(base) is not np.ndarray or base.dtype.hasobject or not base.flags.c_contiguous:
+        return None
+    if any(part.base is not base for part in parts):
+        return None
+    # A round hands its batches out in order, so those in between can be nowhere else.
+    start = first.ctypes.data
+    if parts[-1].ctypes.data - start != sum(part.nbytes for part in parts[:-1]):
+        return None
+    shape = (sum(map(len, parts)), *first.shape[1:])
+    return np.ndarray(shape, first.dtype, base, start - base.ctypes.data)

@@ -39,7 +39,9 @@ class Depth(NamedTuple):
         is_fast = prefetch is None and batches >= _OVERLAP_AHEAD
         overlaps = is_fast and not (reader.is_paced or reader.keeps_order(spec))
         threads = _OVERLAP_THREADS if overlaps else _THREADS
-        per_round = min(batches // threads, most_per_round(reader, spec))
+        per_round = min(
+            max(batches // threads, min(at_once, batches)), most_per_round(reader, spec)
+        )
         return cls(batches, max(per_round, 1), overlaps)
 
 

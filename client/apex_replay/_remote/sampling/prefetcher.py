@@ -83,7 +83,7 @@ class Prefetcher:
         """The learner has come for so many."""
         idle_s = (now - self._taken_at) / self._at_once
         self._at_once = batches
-        self._training_s += (min(idle_s, AHEAD_S) - self._training_s) / 4
+        self._training_s += (min(idle_s, AHEAD_S) - self._training_s) * (1 - 0.75**batches)
         if idle_s > _PAUSE_S:
             self._drop_old_batches()
 
@@ -213,6 +213,9 @@ class Prefetcher:
         demand, wanted = self._due(maker)
         if wanted > (self.depth.per_round if demand is self._ahead else 1):
             wanted = min(wanted, most_per_round(reader, demand.spec))
+        if demand is self._ahead and 1 < self._at_once <= wanted:
+            # If a call's batches are all of one round, they are stacked with no copy.
+            wanted -= (len(demand.ready) + self._coming(demand) + wanted) % self._at_once
         if self._has_surplus and now < demand.ask_at:
             wanted = 0
         # Updates alone must get through, even if the shards refuse the window or the filter.
