@@ -32,7 +32,7 @@ class Sampler:
     # The set of masses is the same whatever the priorities are, so `status` warns of no skew.
     has_fixed_masses: ClassVar[bool] = False
     has_unit_masses: ClassVar[bool] = False  # every mass is 1, which makes replace=False faster
-    # `select` gives the highest priorities, and of equals the newest, and clients merge the shards'.
+    # `select` gives the highest priorities, and of equals the newest. Clients merge the shards'.
     # For any other sampler, replace=False goes by the masses, and does not call `select`.
     is_ordered: ClassVar[bool] = False
 
