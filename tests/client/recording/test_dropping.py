@@ -113,7 +113,8 @@ def test_a_table_that_holds_its_writers_gets_the_newest_steps_later(serve, kind,
     assert stored == sorted(set(stored))
     assert (stored[0], stored[-1], len(stored) + actor.dropped_steps) == (0, total - 1, total)
     if kind == "StepActor":
-        (address if isinstance(address, Local) else service).configure(samples_per_insert=None)
+        owner = address if isinstance(address, Local) else service
+        owner.configure(samples_per_insert=None, ratio_tolerance=None)
         assert_only_true_windows(address)
 
 
