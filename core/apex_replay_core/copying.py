@@ -16,7 +16,7 @@ _THREAD_BYTES = 4 << 20
 # More would only wait for the memory, and take cores from the learner's other work.
 _MOST_THREADS = 4
 # With several parts for each, a thread that starts late or loses its core just takes fewer.
-_PARTS_PER_THREAD = 8
+_PARTS_PER_THREAD = 4
 _MIN_PART_BYTES = 3 << 19  # the kernels let go of the GIL only for work of over 1 MiB
 
 _Parts = list[functools.partial[None]]
