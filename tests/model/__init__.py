@@ -16,6 +16,6 @@ A new feature joins with a function marked `@operation`, and its rule in plain.p
     MODEL_SEEDS=500 pytest tests/model             more seeds; or some, as in MODEL_SEEDS=37:38
     MODEL_SEEDS=20 pytest -m slow tests/model      on real shards, with real kills
     MODEL_UNSEEDED=1 pytest tests/model            services get no seed, so no run repeats exactly
-    MODEL_MISTAKES=9 pytest -m slow tests/model    plants every mistake, and not only the first
+    MODEL_MISTAKES=9 pytest -m slow tests/model    plants every mistake, and not only three
     MODEL_WITHOUT=kill,reshard pytest tests/model  leaves out operations, to narrow a failure down
 """

@@ -124,6 +124,7 @@ def sample_a_mix_and_write_to_it(world):
         batch = learner.sample()
         for index, world.name in enumerate(names):
             own = batch[batch.table == index]
+            own = own[np.lexsort([own.key, own.priority])[::-1]]  # a mix keeps no order for `top`
             assert len(own) == size
             check_draw(world, own, window, options)
             if world.writable() and not world.may_lack_bytes():

@@ -5,7 +5,7 @@ import pytest
 
 import apex_replay as ar
 import apex_replay_server
-from apex_replay_server import Local
+from apex_replay_server import Local, Server
 
 
 def test_a_snapshot_of_a_table_that_was_emptied_after_a_filtered_draw_opens(tmp_path):
@@ -49,3 +49,16 @@ def test_a_reshard_of_a_snapshot_gives_out_no_key_of_the_run_that_went_on(tmp_pa
     apex_replay_server.reshard(tmp_path / "snapshot", tmp_path / "new", 1)
     with Local(data_dir=tmp_path / "new") as replay, ar.Client(replay) as client:
         assert client.update(later_keys, [1.0] * 3) == 0
+
+
+@pytest.mark.slow
+def test_an_item_that_was_used_up_does_not_count_as_deleted_after_a_restart(tmp_path):
+    with (
+        Server(port=0, data_dir=tmp_path, max_uses=1) as server,
+        ar.Client(server.address) as client,
+    ):
+        keys = client.insert({"x": [1, 2, 3]})
+        client.sample(1)  # the shard keeps it until the client's next draw
+        assert client.delete(keys) == 2
+    with Local(data_dir=tmp_path) as replay, ar.Client(replay) as client:
+        assert (client.info().deleted, client.info().used_up) == (2, 1)

@@ -23,12 +23,13 @@ def seeds(default_count):
     return range(*map(int, os.environ.get("MODEL_SEEDS", str(default_count)).split(":")))
 
 
-def run(service, seed, count, restart_weight=1.0):
+def run(service, seed, count, restart_weight=1.0, options=None):
     known = dict(operations.OPERATIONS)
     for name in filter(None, os.environ.get("MODEL_WITHOUT", "").split(",")):
         del known[name]
     world = World(service, seed)
-    world.tables[world.name] = plain.Table(options := table_operations.first_options(world))
+    options = options or table_operations.first_options(world)
+    world.tables[world.name] = plain.Table(options)
     if seed % 6 == 0:
         queue = plain.Table({"sampler": "fifo", "capacity": 40})
         writable = table_operations.writable_fields(world)
@@ -109,26 +110,28 @@ def _forgetting_earlier_uses(own, slots, *others, take=uses.Uses.take):
     return take(own, slots, *others)
 
 
-MISTAKES = {
-    "a restart loses what was written": (stored_columns.StoredColumns, "restore", _nothing),
-    "a cut episode is drawn": (whole_windows.StartsWholeEpisode, "cut_off", _nothing),
-    "a filter misses writes": (Filtering, "_note_write", _nothing),
-    "the oldest leave, not the lowest": (
-        evictors.LowestPriority,
-        "victims",
-        evictors.Oldest.victims,
-    ),
-    "uses are counted only within a batch": (uses.Uses, "take", _forgetting_earlier_uses),
-    "an episode's tail is never fresh": (fresh._Cut, "cut_short_by", _no_windows),
-}
+_WRITABLE = {"writable": ["reward", "extras"]}
+MISTAKES = [
+    # The method, what replaces it, and the options of a table that it would harm.
+    (stored_columns.StoredColumns, "restore", _nothing, _WRITABLE),
+    (uses.Uses, "take", _forgetting_earlier_uses, {"max_uses": 3}),
+    (evictors.LowestPriority, "victims", evictors.Oldest.victims, {"evict": "priority"}),
+    (Filtering, "_note_write", _nothing, _WRITABLE),
+    (whole_windows.StartsWholeEpisode, "cut_off", _nothing, {}),
+    (fresh._Cut, "cut_short_by", _no_windows, {}),
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", list(MISTAKES)[: int(os.environ.get("MODEL_MISTAKES", 1))])
-def test_the_model_finds_a_mistake(name, folder, monkeypatch):
-    monkeypatch.setattr(*MISTAKES[name])
-    with pytest.raises((AssertionError, pytest.fail.Exception)) as finding:  # noqa: PT012
-        for seed in range(60):
+@pytest.mark.parametrize(
+    ("owner", "name", "mistake", "options"), MISTAKES[: int(os.environ.get("MODEL_MISTAKES", 3))]
+)
+def test_the_model_finds_a_mistake(owner, name, mistake, options, folder, monkeypatch):
+    def run_seeds():
+        for seed in range(2, 120, 3):  # which start with one table
             (own := folder / str(seed)).mkdir()
-            run(services.InProcess(own, seed), seed, 150)
-    print(finding.value.__notes__[-1].splitlines()[0], str(finding.value)[:80])
+            run(services.InMemory(own, seed), seed, 150, options=options | {"capacity": 70})
+
+    monkeypatch.setattr(owner, name, mistake)
+    with pytest.raises(AssertionError):
+        run_seeds()
