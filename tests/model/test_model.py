@@ -113,12 +113,12 @@ def _forgetting_earlier_uses(own, slots, *others, take=uses.Uses.take):
 _WRITABLE = {"writable": ["reward", "extras"]}
 MISTAKES = [
     # The method, what replaces it, and the options of a table that it would harm.
-    (stored_columns.StoredColumns, "restore", _nothing, _WRITABLE),
     (uses.Uses, "take", _forgetting_earlier_uses, {"max_uses": 3}),
     (evictors.LowestPriority, "victims", evictors.Oldest.victims, {"evict": "priority"}),
     (Filtering, "_note_write", _nothing, _WRITABLE),
     (whole_windows.StartsWholeEpisode, "cut_off", _nothing, {}),
     (fresh._Cut, "cut_short_by", _no_windows, {}),
+    (stored_columns.StoredColumns, "restore", _nothing, _WRITABLE),
 ]
 
 
