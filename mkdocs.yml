@@ -62,6 +62,8 @@ nav:
       - processes.md
       - agents.md
       - recipes.md
+      - simulators.md
+      - robots.md
   - More kinds of data:
       - windows.md
       - write_back.md

@@ -121,7 +121,7 @@ TIMED = {
         f"{OURS}-plain",
         _MILLION,
         {OURS: 2} | {f"{OURS}-{kind}": 2 for kind in _FILTERS},
-        (_over_plain(2)[1], *_GROWN),
+        ((OURS, f"{OURS}-on-demand", 2), _over_plain(2)[1], *_GROWN),
     ),
     "epoch": Timed(
         "A batch of an epoch",
@@ -180,6 +180,8 @@ SYSTEMS = {
         for name in (OURS, LOCAL)
         for kind, own in {"plain": {"plain": True}, "10x": {"times": 10}}.items()
     },
+    f"{OURS}-kept": System("ours", "ours", ("write_wait",), options={"kept": True}),
+    f"{OURS}-on-demand": System("ours", "ours", ("where",), options={"plain": True, "prefetch": 0}),
     **{
         f"{OURS}-{kind}": System("ours", "ours", ("where",), options={kind: True})
         for kind in _FILTERS

@@ -118,7 +118,10 @@ class Filtered(_Filled):
         self.fill()
         self._errors = td_errors()
         self._bounds = itertools.cycle([*range(400, 600), *range(600, 400, -1)])
-        self._learner = self.enter_context(ar.Learner(self.replay, batch_size=BATCH_SIZE))
+        prefetch = self.job.options.get("prefetch")
+        self._learner = self.enter_context(
+            ar.Learner(self.replay, batch_size=BATCH_SIZE, prefetch=prefetch)
+        )
 
     def versions(self, numbers: np.ndarray) -> np.ndarray:
         if self.job.options.get("scattered"):
