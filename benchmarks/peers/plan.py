@@ -57,7 +57,20 @@ def _over_plain(limit: float) -> tuple[tuple[str, str, float], ...]:
 
 
 _GROWN = ((f"{OURS}-10x", OURS, 1.5), (f"{LOCAL}-10x", LOCAL, 1.5))
+_PARAMS = {
+    f"{OURS}-params": {},
+    f"{OURS}-params-stored": {"stored": True},
+    f"{OURS}-params-grpc": {"grpc": True},
+    f"{LOCAL}-params": {"local": True},
+    f"{LOCAL}-params-stored": {"local": True, "stored": True},
+}
 TIMED = {
+    "params": Timed(
+        "Publishing and fetching 300 MB of bfloat16",
+        "torch-file",
+        {"tokens": 1},
+        dict.fromkeys(_PARAMS, 1.5),
+    ),
     "loop": Timed(
         "Add, draw and update", "cpprb", dict.fromkeys(LOOP_BATCH_SIZES, 50_000), {LOCAL: 1}
     ),
@@ -225,6 +238,8 @@ SYSTEMS = {
     "torchrl-uniform": System(
         "peer", "torchrl", ("slices",), "torchrl", {"uniform": True}, _FOR_PEERS
     ),
+    **{name: System("ours", "ours_params", ("params",), options=o) for name, o in _PARAMS.items()},
+    "torch-file": System("peer", "torch_file", ("params",), "torchrl", environment=_FOR_PEERS),
     "bare-grpcio": System("floor", "bare_grpcio", environment=_KEEP_MEMORY),
     "memory-write": System("floor", "memory_write", _LEARNER),
 }

@@ -135,7 +135,7 @@ def _time_over(row: Row, other: Row, limit: float | None) -> str:
 def _bytes(row: Row) -> str:
     sizes = (
         f"{row[key]:.4f}x {key[:-10]}"
-        for key in ("stored_over_real", "sent_over_real")
+        for key in ("stored_over_real", "sent_over_real", "peak_over_real")
         if key in row
     )
     return ", ".join([f"{row['bytes_per_item']:,.0f}", *sizes])

@@ -71,7 +71,7 @@ class Evicting(_Filled):
 class Used(_Filled, Drained):
     def prepare(self) -> None:
         self.fill()
-        items = reverb.TrajectoryDataset(
+        items = getattr(reverb, self.settings["dataset"])(
             self.address,
             TABLE,
             tf.uint8,
