@@ -1,5 +1,6 @@
 """Params that are large enough for shared memory: on their way through it, and round it."""
 
+import asyncio
 import mmap
 import os
 import queue
@@ -19,9 +20,11 @@ from apex_replay_core import limits
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1 import replay_pb2_grpc
 from apex_replay_server import Local, Server
+from apex_replay_server.rpc import params_calls as shards_calls
 from apex_replay_server.storage.params import ParamsStore, StoredParams
 from support import assert_same, eventually, shard_pids
 
+pytestmark = pytest.mark.slow
 SIZE = 1 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="NOT TESTED: this needs Linux")
 
@@ -163,19 +166,28 @@ def test_an_upload_that_fails_changes_nothing_and_is_freed(server, stub):
         assert client.fetch_params().version == version
 
 
-def test_a_save_holds_replaced_params_only_until_it_has_read_them():
+def test_a_publish_waits_for_the_save_of_replaced_params_but_not_for_ever(monkeypatch):
     store = ParamsStore()
     store.replace(StoredParams(1, pb.Node(), memoryview(b"ab")))
     responses = store.for_saving().responses()
     assert not store.is_saving_earlier
     store.replace(StoredParams(2, pb.Node(), memoryview(b"cd")))
+    monkeypatch.setattr(shards_calls, "_SAVE_WAIT_S", 0)
+    asyncio.run(shards_calls._wait_for_save(store))
     assert store.is_saving_earlier
-    assert [each.chunk for each in responses] == [b"ab"]
-    assert not store.is_saving_earlier
+    monkeypatch.setattr(shards_calls, "_SAVE_WAIT_S", None)
+
+    async def save_meanwhile():
+        waiting = asyncio.create_task(shards_calls._wait_for_save(store))
+        await asyncio.sleep(0)
+        assert not waiting.done()
+        assert [each.chunk for each in responses] == [b"ab"]
+        await waiting
+
+    asyncio.run(save_meanwhile())
 
 
 @on_linux
-@pytest.mark.slow
 def test_a_stored_shard_holds_two_versions_and_each_fetch_is_of_one(serve, tmp_path):
     size = 48 * SIZE
     server = serve(data_dir=tmp_path)
