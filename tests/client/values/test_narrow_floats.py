@@ -129,6 +129,17 @@ def test_actors_keep_every_bit_across_a_saved_state(make):
         assert_bits(data["extras"]["half"][-2:], obs[1:3, -1])
 
 
+def test_a_rollout_keeps_every_bit():
+    obs = every_value(BF16).reshape(4, 2, -1)
+    rewards = np.full((3, 2), 1.5, E4M3)
+    with Local() as replay, ar.StepActor(replay, num_envs=2, autoreset="next_step") as actor:
+        actor.extend(obs[:3], np.arange(6).reshape(3, 2), rewards, obs[1:], np.zeros((3, 2), bool))
+        actor.flush()
+        data = next(iter(ar.Client(replay).scan())).data
+    assert_bits(data["next_obs"][data["action"].argsort()], obs[1:].reshape(6, -1))
+    assert data["reward"].tolist() == [1.5] * 6
+
+
 @pytest.mark.parametrize("stored", [BF16, DTYPES["float32"]])
 def test_they_take_the_fast_path_and_give_priorities(stored, monkeypatch):
     native(kernels)
