@@ -129,12 +129,12 @@ class Epoch:
         )
         if len(backend.view.shards) != self._shard_count:
             raise ReplayError("a reshard has changed all keys during the epoch; start another")
-        ones = np.ones(len(got.keys), np.float32)
-        chances = np.full(len(ones), 1 / max(self._size, 1))
+        ones = np.ones(len(got.keys))
+        chances = ones / self._size
         drawn = Drawn(got.keys, ones, chances, got.priorities, got.data, step_key=got.step_key)
         if not isinstance(self._window, Hindsight):  # `get` has relabelled already
             finish_window(drawn, self._window)
-        return with_weights(drawn, ones, backend.tables)
+        return with_weights(drawn, ones.astype(np.float32), backend.tables)
 
 
 def _keys_in(head: pb.GetResponse, _: object) -> Ints:

@@ -1,6 +1,7 @@
 """Learner.sample(batches=K) gives what K calls would, all at once or not at all."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._values.tensors import map_leaves
 from apex_replay_server import Local
+from support import eventually
 
 pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service]
 on_demand_and_ahead = pytest.mark.parametrize("prefetch", [0, None])
@@ -74,6 +76,36 @@ def test_a_seeded_local_gives_the_batches_of_single_calls(options):
             for index in range(count):
                 assert contents(stack[index, :]) == contents(other.sample())
         assert one.state_dict() == other.state_dict()
+
+
+def test_a_local_stacks_the_steps_that_its_actor_still_holds():
+    def run(take):
+        with Local(seed=2) as replay, ar.Actor(replay, n_step=1) as actor:
+            learner = ar.Learner(replay, batch_size=4)
+            found = []
+            for step in range(12):
+                actor.add(np.float32([step]), step, 1.0, np.float32([step + 1]), False)
+                found += map(contents, take(learner)) if step else []
+            return found
+
+    def stacked(learner):
+        stack = learner.sample(batches=3)
+        return [stack[index, :] for index in range(3)]
+
+    assert run(stacked) == run(lambda learner: [learner.sample() for _ in range(3)])
+
+
+@pytest.mark.parametrize("options", [{"sampler": "fifo"}, {"max_uses": 1}])
+def test_a_close_from_another_thread_gives_back_the_first_batches(serve, options):
+    address = serve(**options).address
+    with ar.Client(address) as client, ThreadPoolExecutor() as pool:
+        insert(client, 0, 8)
+        learner = ar.Learner(address, batch_size=4)
+        waiting = pool.submit(learner.sample, batches=3)
+        eventually(lambda: client.info().sampled == 8)
+        learner.close()
+        assert isinstance(waiting.exception(), ar.ReplayError)
+        assert sorted(client.sample(8).id) == list(range(8))
 
 
 @on_demand_and_ahead

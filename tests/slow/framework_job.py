@@ -13,6 +13,7 @@ from tensordict import TensorDict
 
 import apex_replay as ar
 from apex_replay._recording.recorder import Recorder
+from apex_replay_core.dtypes import DTYPES, NARROW_NAMES
 from apex_replay_server import Local, Server
 
 warnings.simplefilter("error", UserWarning)  # PyTorch warns of arrays that are not writable
@@ -250,6 +251,25 @@ def check_ragged(client, device):
         assert x[x.lengths.argmax()[None]].padded().tolist() == [[top, 2]]
 
 
+def check_narrow_floats(client):
+    """Every pattern of bits, from either framework and back to it."""
+    for name in NARROW_NAMES:
+        dtype = DTYPES[name]
+        bits = np.arange(256**dtype.itemsize).astype(f"i{dtype.itemsize}").reshape(2, -1)
+        if hasattr(jnp, name):
+            client.clear()
+            got = client.get(client.insert({"x": jnp.asarray(bits.view(dtype))}))["x"]
+            assert np.asarray(jax.device_put(got)).dtype == dtype
+            assert got.tobytes() == bits.tobytes()
+        if own := getattr(torch, name, None):
+            client.publish([torch.from_numpy(bits).view(own).T])
+            got = client.fetch_params().to("cpu").data[0]
+            assert got.dtype == own
+            assert np.array_equal(got.view(torch.from_numpy(bits).dtype), bits.T)
+        else:
+            assert ar.Params(0, np.ones(1, dtype)).to("cpu").data.dtype == torch.float32
+
+
 def check_writes(address):
     """A write is sent later, so neither a change in place nor a donation may reach it."""
     add_one = jax.jit(lambda x: x + 1, donate_argnums=0)
@@ -274,6 +294,7 @@ def check_all(address):
             check_inputs(address, client, strided, torch.tensor, dtype)
             check_inputs(address, client, jnp.array, jnp.array, dtype)
         check_fast_path(address, client)
+        check_narrow_floats(client)
         check_outputs(address, client)
         check_moves(client)
         check_scan(address, client)

@@ -14,7 +14,7 @@ import numpy as np
 
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Urgency
-from apex_replay._local.joined_draws import joined
+from apex_replay._local.joined_draws import can_join, joined
 from apex_replay._other_clients import DeadlockCheck
 from apex_replay._sampling.batch_fields import add_fields
 from apex_replay._sampling.columns import data_of
@@ -39,7 +39,6 @@ _POLL_S = 0.01
 # A flush costs an item its bootstrap value, so a draw that goes on waiting flushes only this often.
 _FLUSH_EVERY_S = 0.25
 _USES = 3  # the row of a direct draw's values that has them, under max_uses
-_VALUES, _SCHEMA = 1, 3  # entries of a DirectDraw
 
 
 class LocalBatchSource:
@@ -62,8 +61,8 @@ class LocalBatchSource:
         self._deadlock_check = deadlock_check
         self._needs_rounds = reader.is_queue or reader.is_mix
         self._turn = threading.RLock()  # a signal handler may close it during a request
-        self._has_asked_queue = False
-        self._queue_drawer: int | None = None  # the thread whose batch is leased, but not counted
+        self._may_hold_lease = False
+        self._leasing_thread: int | None = None  # whose batches are leased, but not counted
         self._generator: np.random.Generator | None = None  # only a mix needs one
         # Kept from the last batch, to save time. Each is replaced whole, so they need no lock.
         self._last_direct: tuple[Spec | None, BatchSpec | None] = (None, None)
@@ -99,16 +98,16 @@ class LocalBatchSource:
         reader = self.reader
         progress = reader.progress
         with self._turn:
-            self._has_asked_queue |= reader.is_queue
+            self._may_hold_lease |= reader.is_queue or reader.holds_uses
             try:
-                self._queue_drawer = threading.get_ident()
+                self._leasing_thread = threading.get_ident()
                 draws = self._draw_each(specs, deadline)
                 self._guard.check_open()  # or `finish` has given them back already
                 progress.used = progress.kept
                 reader.used = reader.kept
                 return draws
             finally:
-                self._queue_drawer = None
+                self._leasing_thread = None
                 is_cut_short = progress.kept != progress.used
                 progress.kept = progress.used
                 reader.kept = reader.used
@@ -195,8 +194,7 @@ class LocalBatchSource:
     def _with_more_draws(self, first: DirectDraw, spec: BatchSpec, most: int) -> DirectDraw:
         draws = [first]
         while len(draws) < most and (drawn := self._tail.draw(self._table, spec)):
-            has_same_rows = len(drawn[_VALUES]) == len(draws[0][_VALUES])
-            if not (has_same_rows and drawn[_SCHEMA] is draws[0][_SCHEMA]):
+            if not can_join(draws[0], drawn):
                 draws = []  # another thread has cleared the table, or set max_uses
             draws.append(drawn)
         return joined(draws)
@@ -287,9 +285,9 @@ class LocalBatchSource:
     def _draw_from_queue(self, spec: Spec, held_s: float) -> list[Drawn]:
         """The shard leases the items until the next request, so Ctrl-C loses no batch."""
         with self._turn:
-            self._has_asked_queue = True
+            self._may_hold_lease = True
             try:
-                self._queue_drawer = threading.get_ident()
+                self._leasing_thread = threading.get_ident()
                 self._guard.check_open()  # or `finish` may have run already
                 drawn = self._run_round(spec, held_s)
                 if not drawn or self._guard.is_closing:
@@ -299,7 +297,7 @@ class LocalBatchSource:
                 progress.kept = progress.used
                 return drawn
             finally:
-                self._queue_drawer = None
+                self._leasing_thread = None
                 # A signal handler's close() may have come before the request.
                 if self._guard.is_closing:
                     self._give_back()
@@ -358,7 +356,7 @@ class LocalBatchSource:
         for table, write in writes.items():
             self._backend.write(write, table, deadline)
 
-    # Nothing is drawn ahead and no update waits, so only a queue's lease is ever held.
+    # Nothing is drawn ahead and no update waits, so only a lease is ever held.
 
     def refill(self) -> None:
         pass
@@ -368,7 +366,7 @@ class LocalBatchSource:
 
     def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
         """Keeps a lease out of a snapshot, unless a signal handler takes that during a draw."""
-        if urgency is Urgency.SNAPSHOT and self._queue_drawer != threading.get_ident():
+        if urgency is Urgency.SNAPSHOT and self._leasing_thread != threading.get_ident():
             self._end_lease(deadline)
 
     def discard_held(self, deadline: Deadline) -> None:
@@ -378,7 +376,7 @@ class LocalBatchSource:
         self._end_lease(deadline)
 
     def _end_lease(self, deadline: Deadline) -> None:
-        if not self._has_asked_queue:
+        if not self._may_hold_lease:
             return
         if not self._turn.acquire(timeout=deadline.remaining_s(threading.TIMEOUT_MAX)):
             raise ReplayTimeout("gave up waiting for another thread's draw to end")

@@ -11,8 +11,13 @@ from apex_replay_core.codec.values import Segment, ValueColumn
 from apex_replay_core.in_process import DirectDraw, StoredItems
 
 
+def can_join(one: DirectDraw, other: DirectDraw) -> bool:
+    _, values, _, schema, _ = one
+    _, other_values, _, other_schema, _ = other
+    return values.shape == other_values.shape and schema.serialized == other_schema.serialized
+
+
 def joined(draws: Sequence[DirectDraw]) -> DirectDraw:
-    """They must have one size and one schema."""
     keys, values, groups, schemas, step_keys = zip(*draws, strict=True)
     size = len(keys[0])
     placed = [

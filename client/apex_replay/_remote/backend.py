@@ -58,6 +58,7 @@ def _read_to_the_end(call: GrpcItems[pb.GetResponse]) -> None:
 class RemoteBackend(Backend):
     """Owns the clusters, which do their own locking. It connects when it is first used."""
 
+    params: RemoteParams
     other_user = "process"
     fork_advice = (
         "this client connected before the process forked, which gRPC does not survive; "
