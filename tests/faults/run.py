@@ -1,4 +1,4 @@
-"""Clients of three tables over 3 shards, under faults of every kind: run.py FAULTS [SEED].
+"""Clients of four tables over 3 shards, under faults of every kind: run.py FAULTS [SEED].
 
 Every process has a network namespace of its own, and every shard a file system. At the end, what
 the shards hold is compared with what was acknowledged. It prints the result as JSON, and exits with
@@ -20,16 +20,21 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+import apex_replay as ar
 import roles
+from apex_replay_server import Local
 from disks import Disk
 from network import Host, isolate
 
 COMMAND = [sys.executable, "-m", "apex_replay_cli"]
 KINDS = ("kill", "suspension", "partition", "stalled disk", "full disk")
-WRONGS = ("lost", "duplicated", "corrupt", "back_from_deletion", "across_episodes")
-CONFIG = """capacity = "100M"
+WRONGS = ("lost", "duplicated", "corrupt", "back_from_deletion", "across_episodes", "overused")
+CONFIG = f"""capacity = "100M"
 [tables.replay]
+[tables.limited]
+max_uses = {roles.MAX_USES}
 [tables.steps]
+writable = ["extras"]
 [tables.cold]
 max_bytes = "600k"
 max_disk_bytes = "100G"
@@ -118,10 +123,10 @@ class Run:
         self.shards = [shard(index) for index in range(3)]
         for member in self.shards:
             member.wait_until_started()
-        self.witness, *self.clients = map(
-            client, range(5), ["witness", "act", "act", "learn", "delete"]
-        )
+        names = ["witness", "act", "act", "learn", "delete", "use", "back_up"]
+        self.witness, *self.clients = map(client, itertools.count(), names)
         wait_for(self.ledger["seen_at"].all, "the first items")
+        wait_for(lambda: self.ledger["snapshots"], "the first snapshot")
         self.faults, self.noticed_s, self.back_s = collections.Counter(), [], []
 
     def fault(self, rng, turn):
@@ -156,10 +161,18 @@ class Run:
     def command(self, *arguments):
         return subprocess.check_output([*COMMAND, *arguments], stderr=LOG)
 
-    def exported(self, table):
-        self.command("export", self.peers, path := self.folder / f"{table}.npz", "--table", table)
+    def exported(self, address, table):
+        with ar.Client(address, table=table) as client:
+            client.export_to(path := self.folder / "export.npz", force=True)
         with np.load(path) as file:
             return dict(file)
+
+    def corrupt_in_snapshot(self):
+        options = {"restore": self.folder / "snapshot", "data_dir": self.folder / "restored"}
+        with Local(**options) as replay:
+            return sum(
+                roles.corrupt(name, self.exported(replay, name)) for name in roles.TABLES[:3]
+            )
 
     def reckon(self):
         acknowledged = self.ledger["acknowledged"]
@@ -167,6 +180,8 @@ class Run:
         wait_for(
             lambda: (acknowledged > before).all(axis=1).sum() >= 2, "both actors to be at work"
         )
+        snapshots = int(self.ledger["snapshots"])
+        wait_for(lambda: self.ledger["snapshots"] > snapshots, "a snapshot after the faults")
         for member in [self.witness, *self.clients]:
             member.suffer("kill")
             member.process.communicate()
@@ -174,7 +189,9 @@ class Run:
         doomed = ledger["doomed"][: ledger["doomed_count"]]
         deleted = np.unique(doomed[ledger["is_deleted"][: len(doomed)]])
         for table, counts in zip(roles.TABLES, acknowledged.T, strict=True):
-            ids = (data := self.exported(table))["action"]
+            if table == "limited":  # a kill may use up items that nobody was handed
+                continue
+            ids = (data := self.exported(self.peers, table))["action"]
             wanted = np.concatenate(
                 [n * roles.STEPS_AN_ACTOR + np.arange(k) for n, k in enumerate(counts)]
             )
@@ -182,16 +199,22 @@ class Run:
                 wanted = np.setdiff1d(wanted, doomed)
                 found["back_from_deletion"] += np.isin(ids, deleted).sum()
             found["stored"] += len(ids)
+            found["rewritten"] += np.count_nonzero(data.get("extras/stamp", 0) % roles.MOST_WRITES)
             found["lost"] += len(np.setdiff1d(wanted, ids))
             found["duplicated"] += len(ids) - len(np.unique(ids))
             found["corrupt"] += roles.corrupt(table, data)
         for name in ("corrupt", "back_from_deletion", "across_episodes"):
             found[name] += ledger[name].sum()
+        used = np.concatenate([np.fromfile(path, np.int64) for path in self.folder.glob("used*")])
+        found["overused"] = (np.unique(used, return_counts=True)[1] > roles.MAX_USES).sum()
+        found["corrupt"] += self.corrupt_in_snapshot()
         status = self.command("status", self.peers, "--json", "--table", "cold")
         return {
             "faults": dict(self.faults),
             "acknowledged": int(acknowledged.sum()),
             "deleted": len(deleted),
+            "used": len(used),
+            "snapshots": int(ledger["snapshots"]),
             "cold_bytes": json.loads(status)["cold_bytes"],
             "sampled_and_checked": int(ledger["checked"].sum()),
             **{name: int(count) for name, count in found.items()},

@@ -24,14 +24,8 @@ def test_faults_of_every_kind_lose_and_repeat_nothing():
         "stalled disk",
         "full disk",
     }
-    assert (
-        min(
-            result["acknowledged"],
-            result["sampled_and_checked"],
-            result["deleted"],
-            result["cold_bytes"],
-        )
-        > 1000
-    )
-    wrongs = ("lost", "duplicated", "corrupt", "back_from_deletion", "across_episodes")
-    assert [result[name] for name in wrongs] == [0] * 5
+    done = ("acknowledged", "sampled_and_checked", "deleted", "cold_bytes", "rewritten", "used")
+    assert min(result[name] for name in done) > 1000
+    assert result["snapshots"]
+    wrongs = ("lost", "duplicated", "corrupt", "back_from_deletion", "across_episodes", "overused")
+    assert [result[name] for name in wrongs] == [0] * 6
