@@ -40,6 +40,10 @@ class FreshReader:
         self.loose = set(self.unserved) if self.goes_by_time else set()
         self.has_started, self.owed = False, []
 
+    def note_clear(self):
+        """A mark from before a reshard may hold again, since all items are newer than that."""
+        self.goes_by_time |= bool(self.state) and not self.has_started
+
     def check(self, table, where, served_keys, is_full):
         """For a batch's fresh rows. `is_full` says that it has no others."""
         choices = set(table.choices(self.window, where))

@@ -227,6 +227,8 @@ def trim(world):
 def clear(world):
     world.client.clear()
     world.table.clear()
+    if world.table.fresh:
+        world.table.fresh.note_clear()
 
 
 def _keys_by_age(world):
