@@ -136,8 +136,9 @@ class OpenEpisodes:
         try:
             shards = operator.index(state["shards"])
             found = OrderedDict((source, _checked(own, shards)) for source, *own in state["open"])
-            begun = None if state["begun"] is None else set(state["begun"])
-        except (LookupError, TypeError, ValueError):
+            forgotten = state.get("begun", [])  # which the first states of version 1 lack
+            begun = None if forgotten is None else set(forgotten)
+        except (AttributeError, LookupError, TypeError, ValueError):
             raise InvalidInput(
                 f"the state's episodes are {shown(state)}, which is not as state_dict() made them"
             ) from None
