@@ -329,7 +329,7 @@ def use_a_client(address):
         client.get(client.sample(2))
         client.fetch_params()
         with pytest.raises(ar.InvalidInput):
-            client.sample(2, replace=False)
+            client.sample(2, fields=["no_such_field"])
 
 
 @pytest.mark.slow
