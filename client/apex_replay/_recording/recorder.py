@@ -258,8 +258,11 @@ class Recorder:
         sealed.blocks.extend(marks)
         sealed.changes.append(self.log.removal_of_all_but(kept, extent, later))
         if self.schema.variable:
-            sealed.changes.append(lambda: self._values.keep_only(self.log.handles()))
+            sealed.changes.append(self._drop_unused_values)
         return sealed
+
+    def _drop_unused_values(self) -> None:
+        self._values.keep_only(self.log.handles() + self._resets.handles())
 
     def discard(self) -> None:
         """Drops every step, so that no later item covers one."""

@@ -23,7 +23,8 @@ import numpy as np
 from apex_replay._recording.autoreset import WHICH_MODE, Autoreset
 from apex_replay._recording.steplog import StepLog
 from apex_replay._recording.value_table import ValueTable
-from apex_replay_core.arrays import Bools, Bytes, Floats, Ints
+from apex_replay_core.arrays import Array, Bools, Bytes, Floats, Ints
+from apex_replay_core.codec.nest import Path
 from apex_replay_core.errors import InvalidInput
 
 # A single environment is refused once chance would explain its resets one time in 2**20. A flush
@@ -219,6 +220,12 @@ class ResetCheck:
             self.is_trusted = self._doubt <= -_TRUSTED_AT_VOTES
             self._count_end()
         return is_reset
+
+    def handles(self) -> list[tuple[Path, Array]]:
+        """Those of each variable field that it may still look up, after the log has let them go."""
+        if self.is_trusted or self._before_end is None:
+            return []
+        return self._log.obs.handles_in(self._before_end[None])
 
     def state(self) -> dict[str, Any] | None:
         """None once the mode is trusted, as nothing else matters then."""

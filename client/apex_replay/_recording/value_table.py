@@ -54,13 +54,13 @@ class ValueTable:
         return values.object_array(map(self._values.get, handles.ravel().tolist()), handles.shape)
 
     def keep_only(self, used: Iterable[tuple[Path, Array]]) -> None:
-        """Takes each field's path, and the handles of it that are still in the log."""
+        """Takes each field's path, perhaps more than once, with handles that are still in use."""
         kept = {0: b""}
-        largest = {}
+        largest: dict[Path, int] = {}
         for path, handles in used:
             own = {handle: self._values[handle] for handle in set(handles.ravel().tolist())}
             kept |= own
-            largest[path] = max(map(len, own.values()), default=0)
+            largest[path] = max([largest.get(path, 0), *map(len, own.values())])
         handles_of = {value: handle for handle, value in kept.items()}
         # No call comes between these, so Ctrl-C cannot part them.
         self._values = kept

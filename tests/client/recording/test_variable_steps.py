@@ -10,6 +10,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._recording.recorder import Recorder
 from apex_replay_core import limits
+from apex_replay_server import Local
 from support import assert_same, contents, no_timed_sealing, sealing_every
 
 pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service, pytest.mark.core]
@@ -205,3 +206,12 @@ def test_large_values_are_sealed_before_they_pile_up(address, monkeypatch):
         for step in range(50):
             actor.add(0, bytes([step]) * 4000, 0, 0, False)
             assert len(actor._sender._recorder._values._values) < 7
+
+
+def test_an_episode_may_go_on_from_an_end_whose_values_have_been_sent():
+    with Local() as replay:
+        with ar.StepActor(replay) as actor:
+            actor.add("hall", 0, 1.0, "stairs", True)
+            actor.flush()
+            actor.add("stairs", 0, 1.0, "attic", False)
+        assert list(contents(replay).data["obs"]) == ["hall", "stairs"]
