@@ -64,3 +64,13 @@ def from_first_ends(logged: Array, env_count: int, have_left: bool) -> tuple[Int
     np.maximum.at(last_before, envs[is_before], places[is_before])
     ended = np.flatnonzero(first_end < len(logged))
     return places[~is_before], ended, last_before[ended]
+
+
+def last_rows_at(logged: Array, times: Ints) -> Ints:
+    """The last row of each environment, if it has that environment's entry of `times`."""
+    places = np.flatnonzero(logged["env"] >= 0)
+    last = np.full(len(times), NO_STEP)
+    np.maximum.at(last, logged["env"][places], places)
+    last = last[last != NO_STEP]
+    rows: Ints = last[logged["time"][last] == times[logged["env"][last]]]
+    return rows

@@ -79,6 +79,8 @@ class Recorder:
         self.actor_id = new_id()  # which a loaded state replaces
         self._sealed_mark = 0  # the highest so far
         self._last_cut = Moment(0)
+        # By mark, the log's `open_times` at each preview that no seal has passed yet.
+        self._previews: dict[int, Ints] = {}
         self._name_seed = os.urandom(16)  # of new episodes
         self._steps_at_state = -1  # when a state was last made or loaded
 
@@ -224,16 +226,19 @@ class Recorder:
         if extent is Extent.FLUSH:
             self._resets.check_flush()
         self._resets.note_seal()
-        return self._sealed(extent, self.log.total if total is None else total)
+        return self._sealed(extent, self._moment(self.log.total if total is None else total))
 
     def preview(self) -> list[PendingBlock]:
         """The blocks that a flush would make. Later seals are as if this had not been called."""
         self._resets.check_flush()
-        return self._sealed(Extent.FLUSH, self.log.total).blocks
+        moment = self._moment(self.log.total)
+        unpassed = {mark: own for mark, own in self._previews.items() if mark > self._sealed_mark}
+        self._previews = unpassed | {mark_of(moment, Extent.FLUSH): self.log.open_times()}
+        return self._sealed(Extent.FLUSH, moment).blocks
 
-    def _sealed(self, extent: Extent, total: int, makes_blocks: bool = True) -> Sealed:
-        later = self.log.total - total
-        mark = max(mark_of(self._moment(total), extent), self._sealed_mark)
+    def _sealed(self, extent: Extent, moment: Moment, makes_blocks: bool = True) -> Sealed:
+        later = self.log.total - moment.steps
+        mark = max(mark_of(moment, extent), self._sealed_mark)
         sealed = Sealed([], [lambda: setattr(self, "_sealed_mark", mark)])
         kept = []
         marks: list[PendingBlock] = []
@@ -357,6 +362,7 @@ class Recorder:
             "actor_id": self.actor_id,
             "sealed_mark": self._sealed_mark,
             "last_cut": self._last_cut,
+            "previews": [(mark, times.tolist()) for mark, times in self._previews.items()],
             "name_seed": self._name_seed,
             "log": self.log.state(),
             "values": self._values.state(),
@@ -371,6 +377,8 @@ class Recorder:
         self.actor_id = state["actor_id"]
         self._sealed_mark = state["sealed_mark"]
         self._last_cut = Moment(*state["last_cut"])
+        # The first states of version 1 have none.
+        self._previews = {mark: np.array(times) for mark, times in state.get("previews", [])}
         self._name_seed = state["name_seed"]
         self.log.load(state["log"])
         self._values.load(state["values"])
@@ -383,14 +391,17 @@ class Recorder:
         """Leaves out the items that the table got after the state was taken. See marks.py."""
         if stored_mark > self._sealed_mark:
             moment, extent = read_mark(stored_mark)
-            if moment <= self._moment(self.log.total):
-                self._sealed(extent, moment.steps, makes_blocks=False).remove_from_log()
-            else:
+            if moment > self._moment(self.log.total):
                 # The actor went on, or closed. Any of its items may be stored, so none is sent.
                 self.log.mark_all_as_sent()
                 self._episodes = OpenEpisodes(self._backlog.view)
                 self.log.sealed_steps += moment.steps - self.log.total
                 self._last_cut = moment
+            elif moment.steps >= self.log.sealed_steps:  # or else a clear has dropped those steps
+                # Only a preview can be older than the state. Later cuts gave the table no items.
+                open_times = self._previews.get(stored_mark, self.log.open_times())
+                with self.log.without_later_cuts(open_times, self.log.total - moment.steps):
+                    self._sealed(extent, moment, makes_blocks=False).remove_from_log()
             self._sealed_mark = stored_mark
         self._name_seed = os.urandom(16)  # a state may be loaded more than once
         self._steps_at_state = self.log.total

@@ -10,6 +10,7 @@ has the shape of a stack of frames takes a row for each frame, and is named by t
 fast path finds that next_obs is obs moved on by a frame, it writes only the new frame.
 """
 
+import contextlib
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
@@ -20,7 +21,7 @@ import numpy.ma  # or np.unique would, at a moment that a signal handler's seal 
 
 from apex_replay._recording import kernels
 from apex_replay._recording.kernels.twin import NUMBERS, STEP
-from apex_replay._recording.logged_rows import NO_STEP, PlainItems, from_first_ends
+from apex_replay._recording.logged_rows import NO_STEP, PlainItems, from_first_ends, last_rows_at
 from apex_replay._recording.packer import Packer
 from apex_replay._recording.steps import ZERO_OBS, Extent, Kept, LoggedNest, Steps, Window
 from apex_replay_core.arrays import Array, Bools, Bytes, Floats, Ints
@@ -295,6 +296,25 @@ class StepLog:
         """Ends the open episodes whose last steps have given no item yet."""
         (envs,) = (self._last_step != NO_STEP).nonzero()
         self.cut(envs[~self._steps["is_sent"][self._last_step[envs]]])
+
+    def open_times(self) -> Ints:
+        """For each environment, the time of its open episode's last step, or NO_STEP."""
+        return np.where(self._last_step == NO_STEP, NO_STEP, self._time)
+
+    @contextlib.contextmanager
+    def without_later_cuts(self, open_times: Ints, later: int) -> Iterator[None]:
+        """For repeating a seal that found these `open_times`, before the newest `later` steps."""
+
+        def rows() -> Ints:  # which the seal moves
+            return last_rows_at(self._steps[: self._counts[_STEPS] - later], open_times)
+
+        has_later_cut = self._has_cut and later > 0
+        was_cut = np.zeros(len(open_times), np.bool_)
+        was_cut[self._steps["env"][rows()]] = self._steps["truncated"][rows()]
+        self._steps["truncated"][rows()] = False
+        yield
+        self._steps["truncated"][rows()] = was_cut[self._steps["env"][rows()]]
+        self._has_cut = has_later_cut or bool(was_cut.any())
 
     def discard_from_first_ends(self, have_left: bool = False) -> None:
         """Each environment's first step that ends an episode gives no item, and nor do later ones.
