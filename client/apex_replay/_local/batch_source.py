@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -58,6 +58,7 @@ class LocalBatchSource:
         self._shard = backend.shard
         self._tail = backend.tail
         self._table = backend.table
+        self.try_update = backend.try_update  # a method that called it would slow every update
         self._deadlock_check = deadlock_check
         self._needs_rounds = reader.is_queue or reader.is_mix
         self._turn = threading.RLock()  # a signal handler may close it during a request
@@ -344,10 +345,6 @@ class LocalBatchSource:
             self.reader.rng = generator
 
     # Updating
-
-    def try_update(self, keys: Any, td_errors: Any) -> bool:
-        are_arrays = type(keys) is np.ndarray and type(td_errors) is np.ndarray
-        return are_arrays and self._tail.try_update(self._table, keys, td_errors)
 
     def update(self, updates: Updates, table: int) -> None:
         self._tail.update(self._backend.tables[table], updates.keys, updates.td_errors)
