@@ -411,6 +411,38 @@ def test_ctrl_c_at_any_call_leaves_no_row_so_that_a_repeat_is_right(replay, is_r
     assert steps["time"].tolist() == [list(range(len(keys)))]
 
 
+@pytest.mark.parametrize("time", [np.array([1]), [1]])
+def test_an_exception_of_a_signal_handler_is_never_swallowed(replay, time):
+    class Preempted(Exception):
+        pass
+
+    def interrupt(frame, event, _):
+        nonlocal calls_left
+        if event in ("call", "c_return") and "apex_replay" in frame.f_code.co_filename:
+            calls_left -= 1
+            if calls_left < 0:
+                raise Preempted
+
+    client = ar.Client(replay)
+    row = rows_at([1]) | {"time": time}
+    client.insert(row)
+    for calls in itertools.count():
+        client.info()
+        client.insert(row)
+        calls_left = calls
+        try:
+            sys.setprofile(interrupt)
+            client.insert(row)
+            break
+        except (Preempted, ar.InvalidInput) as error:
+            raised = error.__cause__ or error
+        finally:
+            sys.setprofile(None)
+        assert isinstance(raised, Preempted)
+    assert calls_left == 0
+    assert client.info().size == calls + 3
+
+
 def test_the_first_pass_of_an_import_of_small_files_stores_nothing(tmp_path):
     paths = [tmp_path / f"{time}.npz" for time in range(1, 5)]
     for time, path in enumerate(paths, 1):

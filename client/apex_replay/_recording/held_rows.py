@@ -22,12 +22,13 @@ import numpy as np
 from apex_replay._recording.open_episodes import Placed, SourcedSteps
 from apex_replay._values.convert import finite_column
 from apex_replay._values.episode_names import episode_ends, last_rows, names_in, names_in_order
-from apex_replay._values.known_rows import KnownRows
+from apex_replay._values.known_rows import KnownRows, row_count
 from apex_replay_core import keys
 from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.encoder import Column, Encoder
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import RowRoom, SealedRows
 
 if TYPE_CHECKING:
@@ -88,8 +89,10 @@ class HeldRows:
         try:
             self._is_adding = True
             return self._add(data, priorities, episode, last)
-        except Exception:  # which the values' own code may raise too; the general way says why
-            return None
+        except InvalidInput as error:
+            if error.__cause__:  # perhaps from a signal handler, so it would not be raised again
+                raise
+            return None  # the general way says what is wrong
         finally:
             self._is_adding = False
 
@@ -98,7 +101,7 @@ class HeldRows:
             return None
         if (leaves := self._known.leaves(data)) is None:
             return None
-        rows = len(leaves[0])
+        rows = row_count(leaves[0])
         now = time.monotonic()
         have_priorities = priorities is not None
         # With both kinds, a row's default priority would depend on the rows before it.

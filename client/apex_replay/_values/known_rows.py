@@ -22,8 +22,8 @@ _NUMBER_TYPES = (bool, int, float)
 class KnownRows:
     """For a schema with no variable field. Any thread may use it.
 
-    Where data differs from the schema, it gives None or raises, and need not say why: the caller
-    then goes the general way, which does.
+    Where data differs from the schema, it gives None or raises InvalidInput, and need not say why:
+    the caller then goes the general way, which does.
     """
 
     def __init__(self, schema: Schema, warn: Warn) -> None:
@@ -67,7 +67,7 @@ class KnownRows:
             if type(leaf) is np.ndarray and leaf.dtype == dtype:
                 array = leaf
             elif type(leaf) is list and leaf and type(leaf[0]) in _NUMBER_TYPES:
-                array = to_array("data", leaf)
+                array = to_array(field.name, leaf)
             else:
                 nest, found = nests.flatten(leaf, field.path, "rows")
                 if nest.kind != ARRAY or nest.variable:
@@ -84,6 +84,14 @@ class KnownRows:
             else array
             for field, array in zip(fields, arrays, strict=True)
         ]
+
+
+def row_count(leaf: Any) -> int:
+    """0 unless it is a list or an array of rows. `len` would run any other value's own code."""
+    if type(leaf) is list:
+        return len(leaf)
+    shape = getattr(leaf, "shape", None)
+    return shape[0] if isinstance(shape, tuple) and shape else 0
 
 
 def _collect(nest: Nest, value: Any, leaves: list[Any]) -> bool:
