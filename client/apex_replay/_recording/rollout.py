@@ -14,14 +14,17 @@ from apex_replay._recording.arguments import Arguments
 from apex_replay._recording.autoreset import Autoreset
 from apex_replay._recording.fast_path import ARGUMENTS, INFO_KEYS
 from apex_replay._recording.given_parts import check_numbers, map_parts
+from apex_replay._recording.selection import can_be_stored
 from apex_replay._recording.step_info import FIRST_ROW_NAMES
-from apex_replay._values.convert import to_array, to_dict
+from apex_replay._values.convert import flag_column, to_array, to_dict
 from apex_replay._values.objects import Objects
 from apex_replay._values.ragged import Ragged
-from apex_replay_core.arrays import Bools
+from apex_replay._values.variable import is_text_rows
+from apex_replay_core.arrays import Array, Bools
 from apex_replay_core.errors import InvalidInput
 
 _TERMINATED, _TRUNCATED = map(ARGUMENTS.index, ("terminated", "truncated"))
+_NESTS = ("obs", "action", "next_obs")  # that every step has
 _BY_STEP = (np.ndarray, list, Ragged, Objects)
 
 
@@ -32,6 +35,7 @@ class Rollout:
         self._autoreset = autoreset
         self._first_name = ""  # of the first part that has steps
         self._steps = 0
+        _check_not_zipped(given)
         named = zip(ARGUMENTS, (*given[:-1], _used_part(given[-1])), strict=True)
         self._arguments = tuple(map_parts(self._with_steps, *pair) for pair in named)
         self._valid = map_parts(self._with_steps, "valid", valid)
@@ -73,18 +77,25 @@ class Rollout:
         return part
 
     def _kept_rows(self) -> Bools | None:
-        """By step and row. None if that takes a look at each step, as a list does."""
-        valid = True if self._valid is None else self._valid
-        flags = [valid]
+        """By step, and by row if the flags are. None if they differ in shape, as `add` may say."""
+        flags = [True if self._valid is None else self._valid]
         if not self._autoreset.has_final_obs:
             flags += [self._arguments[_TERMINATED], self._arguments[_TRUNCATED]]
-        arrays = [flag for flag in flags if isinstance(flag, np.ndarray)]
-        if any(isinstance(flag, list) for flag in flags) or len({a.shape for a in arrays}) > 1:
+        try:
+            valid, *ends = np.broadcast_arrays(*map(self._as_rows, flags))
+        except ValueError:
             return None
-        is_kept = np.equal(valid, 1)
-        if not self._autoreset.has_final_obs:
-            is_kept = is_kept & (np.equal(flags[1], 1) | np.not_equal(flags[2], 1))
-        return is_kept if is_kept.ndim else np.full(self._steps, is_kept)
+        is_kept: Bools = flag_column("valid", valid.reshape(-1), valid.size).reshape(valid.shape)
+        if ends:
+            is_kept = is_kept & can_be_stored(ends[0] == 1, ends[1] == 1)
+        return is_kept[:, 0] if is_kept.shape[1] == 1 else is_kept
+
+    def _as_rows(self, flags: Any) -> Array:
+        """(T, num_envs), or (T, 1) if each step has one flag."""
+        array = to_array("flags", flags)
+        if not array.ndim:
+            return np.full((self._steps, 1), array)
+        return array.reshape(self._steps, -1)
 
     def _by_step(self, name: str, value: Any) -> Iterable[Any]:
         if isinstance(value, np.ndarray | list):
@@ -92,6 +103,23 @@ class Rollout:
         if not isinstance(value, (dict, tuple, *_BY_STEP)):
             return itertools.repeat(value, self._steps)
         return (_of_step(name, value, step) for step in range(self._steps))
+
+
+def _check_not_zipped(given: Arguments) -> None:
+    """`zip(*steps)` gives tuples, which would pass for nests with a part for each step."""
+    named = dict(zip(ARGUMENTS, given, strict=True))
+    zipped = [named[name] for name in ("reward", "terminated") if type(named[name]) is tuple]
+    for name in (*_NESTS, "extras", "state"):
+        if type(value := named[name]) is not tuple or not value or is_text_rows(value):
+            continue
+        is_constant = name in _NESTS and all(map(np.isscalar, value))
+        if is_constant or any(len(other) == len(value) for other in zipped):
+            raise InvalidInput(
+                f"{name} is a tuple of {len(value):,} values, which would be read as a nest of as "
+                "many parts. If they are steps, as from zip(*steps), give lists: "
+                "map(list, zip(*steps)). If they are parts, each needs an axis of time, and "
+                "reward and terminated must be lists or arrays."
+            )
 
 
 def _used_part(info: Any) -> Any:

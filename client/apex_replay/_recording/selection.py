@@ -45,7 +45,7 @@ class Selection(NamedTuple):
         check_not_timed_out(terminated & is_kept, info)
         ended = terminated | truncated
         if not autoreset.has_final_obs:
-            is_kept = is_kept & (terminated | ~truncated)
+            is_kept = is_kept & can_be_stored(terminated, truncated)
         (left_out,) = (~is_kept).nonzero()
         arguments = given
         has_ends = bool((ended & is_kept).any())
@@ -64,6 +64,11 @@ class Selection(NamedTuple):
         """Names a bad number by its place among the given rows, rather than among those kept."""
         if len(self.left_out):
             check_numbers(self.given, self.is_kept)
+
+
+def can_be_stored(terminated: Bools, truncated: Bools) -> Bools:
+    """With final_obs=False, the rows whose next_obs is either the true one or not needed."""
+    return terminated | ~truncated
 
 
 def _kept_rows(given: Arguments, is_kept: Bools, info: StepInfo, needs_final: bool) -> Arguments:

@@ -186,6 +186,40 @@ def test_a_refused_rollout_is_not_taken(changes, message):
         assert ar.Client(replay).info().size == 0
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"terminated": np.zeros((4, 2)), "truncated": np.zeros((4, 2, 1))},
+        {"terminated": np.zeros((4, 2)), "valid": np.ones(4)},
+        {"valid": np.ones((4, 2, 1))},
+        {"valid": [np.ones(2)] * 4, "truncated": [False] * 4},
+    ],
+)
+def test_a_bad_reward_is_refused_before_any_step_whatever_form_the_flags_have(flags):
+    reward = np.ones((4, 2))
+    reward[2, 1] = np.nan
+    with Local() as replay:
+        with make_actor(replay, "StepActor", "no_final_obs", 2) as actor:
+            with pytest.raises(ar.InvalidInput, match=r"^reward\[2, 1\] is nan"):
+                actor.extend(**counting(4) | flags | {"reward": reward})
+            with pytest.raises(ar.InvalidInput, match=r"^valid is"):
+                actor.extend(**counting(4) | flags | {"valid": reward})
+        assert ar.Client(replay).info().size == 0
+
+
+def test_the_tuples_of_zip_do_not_pass_for_nests():
+    steps = [(np.array([t, 0.0]), t, 1.0, np.array([t + 1, 0.0]), False) for t in range(2)]
+    obs, action, reward, next_obs, ended = zip(*steps, strict=True)
+    with Local() as replay:
+        with ar.StepActor(replay) as actor:
+            with pytest.raises(ar.InvalidInput, match="obs is a tuple of 2 values"):
+                actor.extend(obs, np.array(action), reward, next_obs, ended)
+            with pytest.raises(ar.InvalidInput, match="action is a tuple of 2 values"):
+                actor.extend(np.stack(obs), action, np.array(reward), np.stack(next_obs), False)
+            actor.extend(*map(list, zip(*steps, strict=True)))
+        assert contents(replay).data["action"].tolist() == [0, 1]
+
+
 def test_a_step_that_contradicts_the_mode_says_how_many_were_taken():
     ends = np.array([False, False, True, False])
     with Local() as replay, make_actor(replay, "StepActor", "same_step", 2) as actor:
