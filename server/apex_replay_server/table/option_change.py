@@ -22,6 +22,7 @@ from apex_replay_server.table.parts import TERMINAL, are_terminal, terminated_fi
 from apex_replay_server.table.saving import head_of
 from apex_replay_server.table.table import Table
 from apex_replay_server.table.table_options import TableOptions, clip_of
+from apex_replay_server.table.uses import check_no_field_of_uses
 
 SLICE_ITEMS = 1 << 15
 # The size that an error suggests has this much to spare.
@@ -75,6 +76,7 @@ class OptionChange:
             raise InvalidInput("a terminal_bias needs a field 'terminated', which its items lack")
         if schema:
             evictors.check(self.options.settings, schema)
+            check_no_field_of_uses(self.options.settings, schema)
             self._check_writable()
 
     def _check_writable(self) -> None:

@@ -35,6 +35,7 @@ from apex_replay_server.table.population import Population
 from apex_replay_server.table.readable_table import ReadableTable
 from apex_replay_server.table.store.log_view import LogFile, ReadRanges
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
+from apex_replay_server.table.uses import check_no_field_of_uses
 
 _MAX_LAYOUTS = 1024
 
@@ -80,6 +81,7 @@ class Table(ReadableTable):
         if TERMINAL in parts.columns and terminated_field(schema) is None:
             raise InvalidInput("the table has a terminal_bias, so items need a field 'terminated'")
         evictors.check(self.settings, schema)
+        check_no_field_of_uses(self.settings, schema)
         parts.register(schema)
 
     def has_room(self) -> bool:

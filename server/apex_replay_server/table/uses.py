@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.changes import STAMP_BYTES, USES
 from apex_replay_server.table.followers import Follower
@@ -25,6 +27,14 @@ if TYPE_CHECKING:
 USES_ITEM_BYTES = 2 + 2 + STAMP_BYTES + 1
 _LEASED = "leased uses"
 _NONE = np.zeros(0, np.int64)
+
+
+def check_no_field_of_uses(settings: pb.TableSettings, schema: Schema) -> None:
+    if settings.max_uses and "uses" in schema.nest.names:
+        raise InvalidInput(
+            "max_uses adds a field 'uses' to each batch, but the items have one of that name; "
+            "store yours under another, or leave max_uses off"
+        )
 
 
 class Uses(Follower):
