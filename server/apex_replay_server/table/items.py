@@ -8,7 +8,8 @@ from apex_replay_core.codec.blocks import Block
 from apex_replay_core.filters import Where
 from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.table.store.located import Group, Located, Windows
+from apex_replay_server.table.store.groups import Group, Windows
+from apex_replay_server.table.store.located import Located
 
 
 class Found(NamedTuple):

@@ -5,15 +5,8 @@ from collections.abc import Sequence
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.selection import Selection
 from apex_replay_server.table.items import Found
-from apex_replay_server.table.store.located import (
-    NO_POSITIONS,
-    Group,
-    Located,
-    Scratch,
-    Windows,
-    blocks_of,
-    places_in,
-)
+from apex_replay_server.table.store.groups import NO_POSITIONS, Group, Windows
+from apex_replay_server.table.store.located import Located, Scratch, blocks_of, places_in
 
 
 def only(found: Found, selection: Selection, plain: bool, first_position: int = 0) -> Found:

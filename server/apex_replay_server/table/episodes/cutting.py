@@ -26,7 +26,8 @@ from apex_replay_server.table import kernels
 from apex_replay_server.table.episodes import sequences
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.episodes.step_records import Columns, StepRecords
-from apex_replay_server.table.store.located import NO_POSITIONS, Located, Windows
+from apex_replay_server.table.store.groups import NO_POSITIONS, Windows
+from apex_replay_server.table.store.located import Located
 
 
 class _Fields(NamedTuple):

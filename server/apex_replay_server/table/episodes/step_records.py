@@ -18,14 +18,8 @@ from apex_replay_core.codec.nest import Path
 from apex_replay_core.codec.pool import Pool
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.values import EMPTY_FRAME, Segment
-from apex_replay_server.table.store.located import (
-    NO_POSITIONS,
-    NO_SHAPES,
-    Located,
-    Scratch,
-    places_in,
-    pools_of,
-)
+from apex_replay_server.table.store.groups import NO_POSITIONS, NO_SHAPES, pools_of
+from apex_replay_server.table.store.located import Located, Scratch, places_in
 
 Columns = dict[Path, Array]
 

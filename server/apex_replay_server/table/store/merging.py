@@ -19,7 +19,8 @@ from apex_replay_core.codec.pool import MIN_COMPRESSED_BYTES, Pool, image_stride
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.stacks import Cut, StackFinder, first_equal
 from apex_replay_core.codec.values import ValueColumn
-from apex_replay_server.table.store.located import Group, Located
+from apex_replay_server.table.store.groups import Group
+from apex_replay_server.table.store.located import Located
 
 # A block has one time of insertion, so only blocks whose times are this close may be merged.
 MAX_SPREAD_US = 60_000_000

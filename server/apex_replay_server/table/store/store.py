@@ -31,6 +31,7 @@ from apex_replay_server.table.index import Index
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
 from apex_replay_server.table.store.compaction import Compaction, Moved
+from apex_replay_server.table.store.groups import Group, Windows, groups_of, with_written
 from apex_replay_server.table.store.item_times import ItemTimes
 from apex_replay_server.table.store.live_blocks import (
     FrozenIndex,
@@ -39,7 +40,7 @@ from apex_replay_server.table.store.live_blocks import (
     hot_groups,
     with_written_fields,
 )
-from apex_replay_server.table.store.located import Group, Located, Windows, groups_of, with_written
+from apex_replay_server.table.store.located import Located
 from apex_replay_server.table.store.log_index import LogIndex
 from apex_replay_server.table.store.log_view import (
     LogFile,

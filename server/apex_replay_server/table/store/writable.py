@@ -20,7 +20,8 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.values import Segment, ValueColumn
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.field_columns import LargeColumn, column_for
-from apex_replay_server.table.store.located import NO_POSITIONS, Group, places_in
+from apex_replay_server.table.store.groups import NO_POSITIONS, Group
+from apex_replay_server.table.store.located import places_in
 from apex_replay_server.table.store.parted import PartedBlock
 from apex_replay_server.table.store.written import Written
 
