@@ -15,7 +15,7 @@ from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import COUNT, REFERENCE_BYTES, Block, Layout, Splits
 from apex_replay_core.codec.schema import Schema
-from apex_replay_server.table.episodes.links import FrozenRuns
+from apex_replay_server.table.episodes.readable_episodes import FrozenRuns
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.block_list import FrozenBlocks
 from apex_replay_server.table.store.log_view import BORN_US, FIRST_KEY, LAYOUT, LogView
