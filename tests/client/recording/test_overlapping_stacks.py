@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._recording import kernels, steplog
+from apex_replay._recording import kernels, step_tables
 from apex_replay_server import Local
 from support import assert_same, contents, native
 
@@ -57,7 +57,7 @@ def stored(make, seed, depth):
 @pytest.mark.parametrize("seed", range(len(ACTORS)))
 def test_items_are_those_of_a_log_with_a_row_for_each_stack(seed, depth):
     found = stored(ACTORS[seed], seed, depth)
-    with mock.patch.object(steplog, "_MAX_STACKED_FRAMES", 1):
+    with mock.patch.object(step_tables, "_MAX_STACKED_FRAMES", 1):
         wanted = stored(ACTORS[seed], seed, depth)
     assert_same(found.data, wanted.data)
     assert_same(found.priorities, wanted.priorities)
