@@ -12,13 +12,16 @@ from ..choosing import ROW_BYTES, Drained, Rows
 from . import reverb as plain
 from .reverb_server import TABLE
 
+_CHUNKS = {"evict": 64, "heap": 64, "uses": 8}  # the fastest of 1, 8 and 64 rows
+
 
 class _Filled(plain.Learner):
     is_rising = False
 
     def fill(self) -> None:
         job = self.job
-        self.settings = self.facts["settings"] = plain.READING | {"chunk": 64} | job.options
+        own = {"chunk": _CHUNKS[job.case]}
+        self.settings = self.facts["settings"] = plain.READING | own | job.options
         server = self.enter_context(child("systems.reverb_server", job.items, job.case))
         self.address = f"127.0.0.1:{int(server.stdout.readline())}"
         self.client = reverb.Client(self.address)
