@@ -239,7 +239,7 @@ SYSTEMS = {
         "peer", "torchrl", ("slices",), "torchrl", {"uniform": True}, _FOR_PEERS
     ),
     **{name: System("ours", "ours_params", ("params",), options=o) for name, o in _PARAMS.items()},
-    "torch-file": System("peer", "torch_file", ("params",), "torchrl", environment=_FOR_PEERS),
+    "torch-file": System("peer", "torch_file", ("params",), "sb3", environment=_FOR_PEERS),
     "bare-grpcio": System("floor", "bare_grpcio", environment=_KEEP_MEMORY),
     "memory-write": System("floor", "memory_write", _LEARNER),
 }
