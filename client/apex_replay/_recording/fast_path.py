@@ -8,7 +8,6 @@ follows an end. Steps that have a variable field or a None have no fast path.
 """
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -76,7 +75,9 @@ def fast_path_into(
     """The result puts each step's next_obs, as it was given, in `last_next_obs[0]`."""
     if not all(_is_plain(packer.nest) for packer in (log.obs, *log.carried.values())):
         return no_fast_path
-    to_plain = functools.partial(_to_plain, _tuple_names([log.obs, *log.carried.values()]))
+    to_plain = functools.partial(
+        unless_unreadable, _to_plain, _tuple_names([log.obs, *log.carried.values()])
+    )
     mode = 0 if autoreset.is_plain else 1 + MODES.index(autoreset.mode)
     trust = _DECLARED if autoreset.is_declared else _TRUSTED if is_trusted else _UNTRUSTED
     carried = [
@@ -104,7 +105,7 @@ def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any
     like = np.empty(nest.shape, DTYPES[nest.dtype]) if nest.kind == ARRAY else None
     to_bits = None
     if like is not None and is_narrow(like.dtype):
-        to_bits = functools.partial(_to_bits, like.dtype)
+        to_bits = functools.partial(unless_unreadable, _to_bits, like.dtype)
         like = to_bits(like)
     nodes = [((ARRAY, DICT, TUPLE).index(nest.kind), key, len(nest.children), like, to_bits)]
     for index, child in enumerate(nest.children):
@@ -119,12 +120,24 @@ def _tuple_names(packers: list[Packer]) -> set[tuple[str, ...]] | None:
     return {names for names in known if orders[frozenset(names)] == 1} if known else None
 
 
+def unless_unreadable(convert: Callable[[Any, Any], Any], form: Any, value: Any) -> Any:
+    """`convert(form, value)`; or None if the value makes it raise, for the Python path to say why.
+
+    A signal handler's exception must not be swallowed so. Unlike a value's, it does not come again.
+    """
+    try:
+        return convert(form, value)
+    except Exception:
+        try:
+            convert(form, value)
+        except Exception:
+            return None
+        raise
+
+
 def _to_bits(dtype: np.dtype[Any], value: Any) -> Any:
     """An array of this narrow float, in a dtype that C copies but takes for no index; or None."""
-    try:
-        array = np.asarray(to_array("", value), order="C")
-    except Exception:  # the Python path will say what is wrong
-        return None
+    array = np.asarray(to_array("a value", value), order="C")
     if array.dtype != dtype or isinstance(value, tuple):
         return None
     return array.view(np.float16 if dtype.itemsize == 2 else np.bool_)
@@ -132,16 +145,14 @@ def _to_bits(dtype: np.dtype[Any], value: Any) -> Any:
 
 def _to_plain(tuple_names: set[tuple[str, ...]] | None, value: Any) -> Any:
     """For what C cannot read, such as a tensor: a dict, a tuple, an array in C order, or None."""
-    try:
-        if isinstance(value, tuple):
-            is_in_order = tuple_names is None or getattr(value, "_fields", None) in tuple_names
-            return tuple(value) if is_in_order else None
-        if is_dict(value):
-            return to_dict("", value)
-        if hasattr(value, "detach"):
-            # As `to_array` does, unless the tensor's dtype is one that NumPy lacks.
-            with contextlib.suppress(TypeError):
-                return np.asarray(value.numpy(force=True), order="C")
-        return np.asarray(widened(to_array("", value)), order="C")
-    except Exception:  # the Python path will say what is wrong
-        return None
+    if isinstance(value, tuple):
+        is_in_order = tuple_names is None or getattr(value, "_fields", None) in tuple_names
+        return tuple(value) if is_in_order else None
+    if is_dict(value):
+        return to_dict("a value", value)
+    if hasattr(value, "detach"):
+        try:  # as `to_array` does
+            return np.asarray(value.numpy(force=True), order="C")
+        except TypeError:  # NumPy lacks the tensor's dtype
+            pass
+    return np.asarray(widened(to_array("a value", value)), order="C")

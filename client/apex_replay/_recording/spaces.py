@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from apex_replay._recording.arguments import Step
-from apex_replay._recording.fast_path import FastPath
+from apex_replay._recording.fast_path import FastPath, unless_unreadable
 from apex_replay._values.convert import cast, to_array
 from apex_replay._values.warn_once import Warn, never_warn
 from apex_replay_core import limits
@@ -119,13 +119,9 @@ class Casts:
         """The fast path casts no array, and the Python path takes many times as long as this."""
 
         def cast_and_add(seal_at: int, given: tuple[Any, ...]) -> bool:
-            try:
-                with np.errstate(over="raise", under="ignore", invalid="ignore"):
-                    obs = self._map(_quick_cast, given[0], ("obs",))
-                    action = self._map(_quick_cast, given[1], ("action",))
-                    next_obs = self._map(_quick_cast, given[3], ("obs",))
-            except (InvalidInput, FloatingPointError):  # the Python path will say what is wrong
+            if (values := unless_unreadable(Casts._cast_step, self, given)) is None:
                 return False
+            obs, action, next_obs = values
             info = given[-1]
             if type(info) is dict and info.get("final_obs") is given[3]:  # see selection.py
                 info = info | {"final_obs": next_obs}
@@ -134,6 +130,12 @@ class Casts:
             return is_taken
 
         return cast_and_add
+
+    def _cast_step(self, given: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            obs = self._map(_quick_cast, given[0], ("obs",))
+            action = self._map(_quick_cast, given[1], ("action",))
+            return obs, action, self._map(_quick_cast, given[3], ("obs",))
 
     def _map(self, function: Callable[[Any, np.dtype[Any]], Any], value: Any, path: Path) -> Any:
         """Named tuples are left as they are, as their order may not be the table's."""
@@ -150,7 +152,7 @@ class Casts:
 
 def _quick_cast(value: Any, dtype: np.dtype[Any]) -> Array:
     """Leaves the array as it is unless `cast` would give the same."""
-    array = to_array("", value)
+    array = to_array("a value", value)
     if array.dtype == dtype:
         return array
     if dtype.kind == "f" and is_float(array.dtype) and not is_narrow(dtype):

@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 import apex_replay as ar
 from apex_replay._recording import kernels
 from apex_replay._recording.python_path import PythonPath
+from apex_replay_core.dtypes import DTYPES
 from apex_replay_server import Local
 from support import assert_same, contents, eventually, free_port, map_nest, native
 
@@ -136,3 +137,26 @@ def test_a_vector_environment_may_have_only_its_batched_spaces():
             actor.add(OBS[1:5], OBS[:4], 1.0, OBS[2:6], [1, 0, 0, 0], [0, 1, 0, 0])
         rows = [0, 1, 1, 2, 3, 3, 4]
         assert_same(contents(replay).data["obs"], OBS[rows].astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_an_exception_of_a_signal_handler_is_not_swallowed_while_a_tensor_is_read(dtype):
+    class Tensor:
+        is_interrupted = False
+
+        def __array__(self, *_, **__):
+            if self.is_interrupted:
+                self.is_interrupted = False
+                raise TimeoutError("the alarm")
+            return np.zeros(2, DTYPES[dtype])
+
+    space = SimpleNamespace(shape=(2,), dtype=DTYPES["float32" if dtype == "float64" else dtype])
+    action = Tensor()
+    with Local() as replay:
+        with ar.StepActor.for_env(replay, SimpleNamespace(action_space=space)) as actor:
+            for t in range(3):
+                actor.add(t, action, 0.0, t + 1, False)
+            action.is_interrupted = True
+            with pytest.raises(ar.InvalidInput, match="the alarm"):
+                actor.add(3, action, 0.0, 4, False)
+        assert ar.Client(replay).info().size == 3
