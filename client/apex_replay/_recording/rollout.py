@@ -12,7 +12,7 @@ import numpy as np
 
 from apex_replay._recording.arguments import Arguments
 from apex_replay._recording.autoreset import Autoreset
-from apex_replay._recording.fast_path import ARGUMENTS, INFO_KEYS
+from apex_replay._recording.fast_path import ARGUMENTS, INFO_KEYS, unless_unreadable
 from apex_replay._recording.given_parts import check_numbers, map_parts
 from apex_replay._recording.selection import can_be_stored
 from apex_replay._recording.step_info import FIRST_ROW_NAMES
@@ -81,21 +81,14 @@ class Rollout:
         flags = [True if self._valid is None else self._valid]
         if not self._autoreset.has_final_obs:
             flags += [self._arguments[_TERMINATED], self._arguments[_TRUNCATED]]
-        try:
-            valid, *ends = np.broadcast_arrays(*map(self._as_rows, flags))
-        except ValueError:
+        rows = [unless_unreadable(_as_rows, self._steps, each) for each in flags]
+        if any(each is None for each in rows) or len({each.shape[1] for each in rows} - {1}) > 1:
             return None
+        valid, *ends = np.broadcast_arrays(*rows)
         is_kept: Bools = flag_column("valid", valid.reshape(-1), valid.size).reshape(valid.shape)
         if ends:
             is_kept = is_kept & can_be_stored(ends[0] == 1, ends[1] == 1)
         return is_kept[:, 0] if is_kept.shape[1] == 1 else is_kept
-
-    def _as_rows(self, flags: Any) -> Array:
-        """(T, num_envs), or (T, 1) if each step has one flag."""
-        array = to_array("flags", flags)
-        if not array.ndim:
-            return np.full((self._steps, 1), array)
-        return array.reshape(self._steps, -1)
 
     def _by_step(self, name: str, value: Any) -> Iterable[Any]:
         if isinstance(value, np.ndarray | list):
@@ -103,6 +96,12 @@ class Rollout:
         if not isinstance(value, (dict, tuple, *_BY_STEP)):
             return itertools.repeat(value, self._steps)
         return (_of_step(name, value, step) for step in range(self._steps))
+
+
+def _as_rows(steps: int, flags: Any) -> Array:
+    """(T, num_envs), or (T, 1) if each step has one flag."""
+    array = to_array("flags", flags)
+    return array.reshape(steps, -1) if array.ndim else np.full((steps, 1), array)
 
 
 def _check_not_zipped(given: Arguments) -> None:
