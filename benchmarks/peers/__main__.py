@@ -49,9 +49,10 @@ def _flags() -> argparse.Namespace:
     flags.systems += [f"{name}@{commit}" for commit in flags.commits for name in ours]
     for name in flags.systems:
         try:
-            venv = plan.system(name).venv
+            system = plan.system(name)
         except (KeyError, ValueError):
             parser.error(f"{name!r} is not a system, or its settings are not KEY=VALUE")
+        venv = system.venv if set(system.cases) & set(flags.cases) else None
         if venv and not (flags.venvs / f".venv-{venv}").is_dir():
             parser.error(f"{flags.venvs} has no .venv-{venv}; `make bench` installs it")
     return flags
