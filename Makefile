@@ -27,10 +27,12 @@ test-numpy: $(VENV)/dev.installed
 	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m core \
 		-k '(not grpc or windows) and not (interrupts and slow and not memory)'
 
-# Those in tests/slow build images and clusters, which need the machine to themselves.
+# Most in tests/slow run images and clusters, which need the machine to themselves.
+BUILDING := $(patsubst %,tests/slow/test_%.py,frameworks packaging sanitizer other_clients names)
 test-slow: $(VENV)/dev.installed test-adapters
 	$(BIN)/pytest $(JOBS) -m slow --ignore tests/slow
-	$(BIN)/pytest -m slow tests/slow
+	$(BIN)/pytest $(JOBS) --dist loadfile -m slow $(BUILDING)
+	$(BIN)/pytest -m slow tests/slow $(BUILDING:%=--ignore %)
 
 # Stable-Baselines3, TorchRL, Minari and PettingZoo are large, so they get their own environment.
 test-adapters: $(ADAPTERS)/installed

@@ -53,7 +53,7 @@ class SingleRowCase(Case):
             self.insert(next(self._rows))
         self.note_full()
         # A tree skips work if the same keys get the same priorities again.
-        self._keys = itertools.cycle([self.draw()[0] for _ in range(_UPDATED_BATCHES)])
+        self._keys = itertools.cycle([self.draw()[0].copy() for _ in range(_UPDATED_BATCHES)])
 
     def step(self) -> int:
         calls = range(_CALLS_AT_ONCE)

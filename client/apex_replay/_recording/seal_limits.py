@@ -28,7 +28,7 @@ _MAX_WAIT_S = 15.0
 # A seal holds up the next `add`, and a single environment with large images may be a robot's
 # control loop. So it seals about so many values at a time, which takes a few milliseconds. A seal
 # still has several windows' steps, or the frames that two blocks share would be much of each.
-_ROBOT_SEAL_VALUES = 24 * 224 * 224 * 3
+_ROBOT_SEAL_VALUES = 16 * 224 * 224 * 3
 _ROBOT_SEAL_WINDOWS = 8
 
 
