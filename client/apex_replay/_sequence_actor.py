@@ -32,8 +32,8 @@ class SequenceActor(BaseActor):
         length: the steps to train on.
         period: the steps from the start of one sequence to that of the next.
         burn_in: the steps before those, for warming up the state.
-        address, num_envs, autoreset, final_obs, when_full, priority_fn, reward_shape, table, token,
-            tls, timeout: as for Actor.
+        address, num_envs, autoreset, final_obs, when_full, priority_fn, reward_shape: as for Actor.
+        table, token, tls, timeout: as for Client.
     """
 
     def __init__(

@@ -29,8 +29,8 @@ class StepActor(BaseActor):
     and any `extras`. Episodes end as they do for an Actor, and each stays on one shard.
 
     Args:
-        address, num_envs, autoreset, final_obs, when_full, priority_fn, reward_shape, table, token,
-            tls, timeout: as for Actor.
+        address, num_envs, autoreset, final_obs, when_full, priority_fn, reward_shape: as for Actor.
+        table, token, tls, timeout: as for Client.
     """
 
     def __init__(

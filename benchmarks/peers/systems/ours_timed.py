@@ -116,7 +116,7 @@ class Shapes(_Filled):
 class Robots(_Filled):
     def prepare(self) -> None:
         if not self.job.options.get("shared_memory", True):  # as on another machine
-            self.enter_context(mock.patch.object(shared_buffer, "_opened", return_value=None))
+            self.enter_context(mock.patch.object(shared_buffer, "open_file", return_value=None))
         self._steps = itertools.cycle(robot_steps(self.job.tape_folder))
         self.fill(self.step, n_step=3, num_envs=ROBOTS, autoreset="same_step")
 

@@ -179,7 +179,7 @@ class _Upload:
         self._filled_bytes += len(chunk)
         if self._filled_bytes > self._size_bytes:
             raise self._wrong_size()
-        if self.offer is None:
+        if sys.platform != "linux" or self.offer is None:
             self.data[start : self._filled_bytes] = chunk
             return
         with contextlib.suppress(OSError):

@@ -213,6 +213,7 @@ def test_the_longest_unused_open_episode_is_forgotten_at_the_bound(limit):
     with mock.patch.object(limits, limit, 2), Local() as replay, ar.Client(replay) as client:
         for t, name in enumerate("abacab"):
             client.insert({"t": [t]}, episode=name)
+            client.info()  # rows that are held, and then stored together, forget no episode
         batch = client.sample(6, window=ar.Sequence(3))
     assert batch.mask.sum(axis=1)[batch.t[:, 0].argsort()].tolist() == [3, 1, 2, 1, 1, 1]
 

@@ -84,13 +84,13 @@ def test_shares_are_bounded_and_go_with_their_learners(serve, routes):
 @pytest.mark.slow
 @pytest.mark.parametrize("wrong", [{"pid": 2**31}, {"fd": 2}, {"secret": b"another machine"}])
 def test_an_offer_that_leads_elsewhere_is_declined(serve, routes, monkeypatch, wrong):
-    server, opened = serve(), shared_buffer._opened
+    server, opened = serve(), shared_buffer.open_file
 
     def as_if_from_afar(offer, for_inserts):
         offer.MergeFrom(pb.ShareResponse(**wrong))
         return opened(offer, for_inserts)
 
-    monkeypatch.setattr(shared_buffer, "_opened", as_if_from_afar)
+    monkeypatch.setattr(shared_buffer, "open_file", as_if_from_afar)
     with ar.Learner(server.address, batch_size=8) as learner:
         check(learner, fill(server.address))
         eventually(lambda: not shares_of(shard_pids(server)[0]))

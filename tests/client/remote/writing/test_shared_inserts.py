@@ -49,7 +49,7 @@ def test_only_large_inserts_ask_for_a_buffer(client, address, routes):
 
 
 def test_a_buffer_that_cannot_be_opened_is_done_without(client, address, routes, monkeypatch):
-    monkeypatch.setattr(shared_buffer, "_opened", lambda *_: None)
+    monkeypatch.setattr(shared_buffer, "open_file", lambda *_: None)
     client.insert(noise(0))
     assert not any(routes)
     assert_same(contents(address).data, noise(0))
