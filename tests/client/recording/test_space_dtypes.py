@@ -74,12 +74,15 @@ def test_a_space_counts_where_it_describes_the_value(space, given, dtypes):
 
 
 def test_cast_steps_take_the_fast_path_and_lose_nothing_on_it():
-    native(kernels)
+    has_fast_path = kernels.active is native(kernels)
     env = SimpleNamespace(observation_space=FLOATS, action_space=MultiBinary(1))
     with Local() as replay, ar.Actor.for_env(replay, env, n_step=1) as actor:
         actor.add(OBS[0], [0], 1.0, OBS[1], False)
-        with mock.patch.object(PythonPath, "add", side_effect=AssertionError):
+        with mock.patch.object(
+            PythonPath, "add", autospec=True, side_effect=PythonPath.add
+        ) as slow:
             actor.add(OBS[1], [1], 1.0, OBS[2], False)
+        assert slow.called != has_fast_path
         for action, next_obs in (([256], OBS[3]), ([0.5], OBS[3]), ([1], OBS[3] * 1e300)):
             with pytest.raises(ar.InvalidInput, match="cannot hold its value"):
                 actor.add(OBS[2], action, 1.0, next_obs, False)
