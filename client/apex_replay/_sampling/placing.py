@@ -89,6 +89,9 @@ class _Items:
             offered = self._offered_in(merge)
             batch = self._batch[offered]
             best = np.lexsort((-self._born_us[offered], self._turn[offered], batch))
+            # A shard's items must keep their order even if its clock was set back, since under
+            # max_uses it takes back the last ones.
+            best[self._shard[offered[best]].argsort(kind="stable")] = np.arange(len(best))
             batch = batch[best]
             rank = np.arange(len(best)) - batch.searchsorted(batch)
             is_kept[offered[best]] = rank < merge.sizes[batch]
