@@ -265,7 +265,7 @@ class Writer(abc.ABC):
         """A block that is on its way counts as dropped too, though its shard may yet store it."""
         with self._submitting:
             for block in self._unsettled.copy():
-                if not (block.is_abandoned or block.is_settled()):
+                if not (block.is_abandoned or block.is_settled() or block.appended_key):
                     block.is_abandoned = True
                     self.dropped_steps += block.steps
 

@@ -122,7 +122,13 @@ def test_close_gives_up_quietly_on_a_full_queue():
     with Local(sampler="fifo", capacity=20) as replay:
         with dropping_actor(replay, "Actor", timeout=0.02) as actor:
             add_episodes(actor, 0, 30)
-        assert 190 <= actor.dropped_steps < 210
+        drawn = []
+        with ar.Client(replay) as client:
+            while client.info().size:
+                drawn += steps_in(client.sample(1).data)
+    # The queue took the whole of its last block, which went past its capacity.
+    assert len(drawn) > 20
+    assert drawn == list(range(30 * EPISODE - actor.dropped_steps))
 
 
 def test_an_actor_that_keeps_up_drops_nothing(address):
