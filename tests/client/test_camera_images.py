@@ -195,8 +195,9 @@ def test_a_batch_that_several_threads_decode_is_the_same(address, client, frames
 
 
 @pytest.mark.slow
-def test_a_single_camera_is_sealed_in_short_blocks_that_are_not_merged_again(monkeypatch):
-    frames = images.noise(np.random.default_rng(0), 61, (224, 224, 3))
+@pytest.mark.parametrize("width", [224, 448])
+def test_a_single_camera_is_sealed_in_short_blocks_that_are_not_merged_again(monkeypatch, width):
+    frames = images.noise(np.random.default_rng(0), 61, (224, width, 3))
     fresh = []
     seal = Recorder.seal
     monkeypatch.setattr(Merger, "merge", lambda *_: pytest.fail("a block was merged"))
@@ -205,5 +206,5 @@ def test_a_single_camera_is_sealed_in_short_blocks_that_are_not_merged_again(mon
         for time in range(60):
             actor.add(frames[time], time, 0.0, frames[time + 1], False)
         monkeypatch.undo()
-    assert len(fresh) == 2
-    assert max(fresh) <= 24
+    assert len(fresh) == 3
+    assert max(fresh) <= 18

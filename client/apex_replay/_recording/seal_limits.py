@@ -56,7 +56,9 @@ def seal_limits(window: Window, envs: int, obs: Nest, carried: Iterable[Nest]) -
     room_steps = max(min(wanted, _MAX_LOG_BYTES // step_bytes), 1)
     values = large_image_values(obs.fields()) if envs == 1 else 0
     if values:
-        fewest = max(_ROBOT_SEAL_WINDOWS * (window.length + window.before), FEWEST_LARGE_IMAGES)
+        # The newest steps are no items yet, and the store would merge a block of too few.
+        final_steps = FEWEST_LARGE_IMAGES + window.length + 1
+        fewest = max(_ROBOT_SEAL_WINDOWS * (window.length + window.before), final_steps)
         enough_steps = min(max(_ROBOT_SEAL_VALUES // values, fewest), enough_steps)
     return SealLimits(room_steps, room_steps * step_bytes, enough_steps, wait_s, values > 0)
 

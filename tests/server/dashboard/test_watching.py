@@ -198,7 +198,7 @@ def test_a_frozen_shard_is_down_and_the_other_is_still_shown(server):
     page = SimpleNamespace(http_url=server.http_url)  # each refresh would wait for the shard
     shard.suspend()
     try:
-        status = run_command("status", server.address)
+        status = run_command("status", server.address, "--table", "replay")
         metrics = metrics_when(page, lambda found: found["shard_up", "0"] > found["shard_up", "1"])
         state = state_when(page, lambda state: titles(state)[0] == "Shard 1 is down")
     finally:

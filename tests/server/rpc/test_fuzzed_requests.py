@@ -149,7 +149,7 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
                     keys = client.insert(data)[-3:]
                 before = state()
             method = rng.choice([*methods, *["Insert", "Sample", "Write"] * 3])
-            like = "Sample" if method == "Draw" else method
+            like = {"Draw": "Sample", "PublishSharedParams": "PublishParams"}.get(method, method)
             if kind == "steps":
                 request = requests_for_steps(rng, keys, seed, client._backend.cluster.schema)[like]
             elif kind == "variable":
