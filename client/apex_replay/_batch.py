@@ -238,7 +238,7 @@ class Items:
     key: NDArray[np.int64]
     priority: NDArray[np.float64]
     data: dict[Any, Any]
-    episode: NDArray[np.int64] | None = None
+    episode: NDArray[np.int64] | Any = None  # Any, or typed programs would have to rule out None
 
     def __len__(self) -> int:
         return len(self.key)
