@@ -75,7 +75,9 @@ def process_on(address):
     port = int(address.rpartition(":")[2])
     listening = (c for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN)
     pid = next((c.pid for c in listening if c.laddr.port == port), None)
-    return pid and psutil.Process(pid)
+    with contextlib.suppress(psutil.NoSuchProcess):  # one that was killed may have just ended
+        return pid and psutil.Process(pid)
+    return None
 
 
 def shards_up(client):
