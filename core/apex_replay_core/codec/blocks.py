@@ -25,6 +25,9 @@ REFERENCE_BYTES = 4
 # A row of `Block.runs`.
 NAME, POSITION, COUNT, ENDS, RUN_COLUMNS = range(5)
 _MAX_POSITION = 2**62
+# Smaller items come fast enough to keep a shard and a learner's own threads busy. On 2 cores, more
+# threads for their blocks cost a tenth of the rate.
+_THREADED_ITEM_BYTES = 128 << 10
 
 
 class Split(NamedTuple):
@@ -256,7 +259,9 @@ def decode(schema: Schema, block: Block, columns: Sequence[Any], rows: Ints) -> 
 
 
 def _decode_frames(layout: Layout, block: Block, columns: list[Array], rows: Ints) -> None:
-    if layout.has_scaled or copying.is_worth_threads(block.items * layout.schema.item_bytes):
+    item_bytes = layout.schema.item_bytes
+    is_large = item_bytes >= _THREADED_ITEM_BYTES
+    if layout.has_scaled or (is_large and copying.is_worth_threads(block.items * item_bytes)):
         frames = references_of(layout, block)[:, layout.values :].astype(np.int64)
         frame_decoding.into_columns(
             [block.pool], frames, layout.shapes, layout.float_cuts, columns, rows
